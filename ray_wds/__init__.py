@@ -1,0 +1,74 @@
+"""Train PyTorch models from WebDataset tar shards, on Ray Train and Ray Tune.
+
+The names in `__all__`, here and in `ray_wds.vision`, are the public interface. Each loads when
+first used, so importing the package loads neither torch nor Ray.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from ray_wds.data.decoding import decode
+    from ray_wds.data.errors import ConfigError, SampleError, ShardError
+    from ray_wds.data.loader import Loader
+    from ray_wds.data.packing import pack
+    from ray_wds.data.source import DataSource
+    from ray_wds.launch.loop import train_loop
+    from ray_wds.launch.reporting import (
+        distributed_checkpoint_dir,
+        is_distributed_trainable,
+        report,
+    )
+    from ray_wds.launch.tune.creator import DistributedTrainableCreator
+    from ray_wds.training.config import TrainConfig
+    from ray_wds.training.errors import CheckpointError
+    from ray_wds.training.models import build_model
+
+__version__ = "0.1.0"
+__all__ = [
+    "CheckpointError",
+    "ConfigError",
+    "DataSource",
+    "DistributedTrainableCreator",
+    "Loader",
+    "SampleError",
+    "ShardError",
+    "TrainConfig",
+    "build_model",
+    "decode",
+    "distributed_checkpoint_dir",
+    "is_distributed_trainable",
+    "pack",
+    "report",
+    "train_loop",
+]
+
+_HOMES = {
+    "CheckpointError": "training.errors",
+    "ConfigError": "data.errors",
+    "DataSource": "data.source",
+    "DistributedTrainableCreator": "launch.tune.creator",
+    "Loader": "data.loader",
+    "SampleError": "data.errors",
+    "ShardError": "data.errors",
+    "TrainConfig": "training.config",
+    "build_model": "training.models",
+    "decode": "data.decoding",
+    "distributed_checkpoint_dir": "launch.reporting",
+    "is_distributed_trainable": "launch.reporting",
+    "pack": "data.packing",
+    "report": "launch.reporting",
+    "train_loop": "launch.loop",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name == "vision":
+        return importlib.import_module("ray_wds.vision")
+    if name not in _HOMES:
+        raise AttributeError(f"module 'ray_wds' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"ray_wds.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,12 @@
+"""Bounds on what input can make us do. All lie far above real use; docs/data.md lists them."""
+
+MAX_SHARDS = 5_000_000  # in one pattern
+MAX_HEADER_BYTES = 1 << 20  # a PAX header or a GNU long name
+MAX_MEMBER_BYTES = 2_000_000_000  # one pread returns a little under 2 GiB at most
+MAX_END_PADDING_BYTES = 4 << 20  # zeros after the last member
+MAX_COUNTS_FILE_BYTES = 1 << 30
+MAX_IMAGE_PIXELS = 150_000_000
+
+# Compressed data may unpack to this many times its size, or to the free allowance if larger.
+MAX_UNPACK_RATIO = 500
+FREE_UNPACK_BYTES = 128 << 20

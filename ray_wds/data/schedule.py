@@ -1,0 +1,121 @@
+"""Cuts the order into steps and deals each step out to the ranks. Arithmetic only."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+
+class Cursor(NamedTuple):
+    """A place between two steps."""
+
+    epoch: int
+    step: int  # batches handed out in this epoch
+    position: int  # samples handed out, over all ranks and passes
+
+
+class Span(NamedTuple):
+    """One global batch: `size` positions from `start`."""
+
+    start: int
+    size: int
+    after: Cursor
+
+
+@dataclass(frozen=True, kw_only=True)
+class Schedule:
+    total: int  # samples in one pass
+    global_batch: int
+    world_size: int
+    drop_last: bool = False
+    steps_per_epoch: int | None = None
+
+    @property
+    def steps(self) -> int:
+        """The steps of a whole epoch."""
+        if self.steps_per_epoch:
+            return self.steps_per_epoch
+        full, last = self._cut(self.total)
+        return full + len(last)
+
+    @property
+    def epoch_samples(self) -> int:
+        """The samples that a whole epoch hands out, over all ranks."""
+        return (
+            self.steps * self.global_batch if self.steps_per_epoch or self.drop_last else self.total
+        )
+
+    def epoch_start(self, epoch: int) -> Cursor:
+        return Cursor(
+            epoch, 0, epoch * (self.epoch_samples if self.steps_per_epoch else self.total)
+        )
+
+    def settle(self, cursor: Cursor) -> Cursor:
+        """Move a restored cursor on to the next epoch if, at these sizes, its own has no step."""
+        if next(self.spans(cursor), None):
+            return cursor
+        rest = 0 if self.steps_per_epoch else self._rest(cursor)
+        return Cursor(cursor.epoch + 1, 0, cursor.position + rest)
+
+    def spans(self, cursor: Cursor) -> Iterator[Span]:
+        """Yield the steps from `cursor` to the end of its epoch."""
+        epoch, step, position = cursor
+        last: list[int] = []
+        if self.steps_per_epoch:
+            full = max(0, self.steps_per_epoch - step)
+            end = position + full * self.global_batch
+        else:
+            rest = self._rest(cursor)
+            end = position + rest
+            if rest < self.world_size and not self.drop_last:  # it joins the next epoch's first
+                joined = next(self.spans(Cursor(epoch + 1, 0, end)))
+                yield Span(position, rest + joined.size, joined.after)
+                return
+            full, last = self._cut(rest)
+        steps = full + len(last)
+        for i in range(steps):
+            size = self.global_batch if i < full else last[i - full]
+            after = Cursor(epoch, step + i + 1, position + size)
+            yield Span(position, size, after if i + 1 < steps else Cursor(epoch + 1, 0, end))
+            position += size
+
+    def _rest(self, cursor: Cursor) -> int:
+        return self.total - cursor.position % self.total
+
+    def _cut(self, samples: int) -> tuple[int, list[int]]:
+        """Return the number of full steps, and the sizes of the steps after them."""
+        batch = self.global_batch
+        full, tail = divmod(samples, batch)
+        if self.drop_last or not tail:
+            return full, []
+        if not full:
+            return 0, [tail]
+        both = batch + tail
+        last = [both - both // 2, both // 2] if 2 * tail < batch else [batch, tail]
+        # BatchNorm cannot train on one sample.
+        enough = last[-1] // self.world_size >= min(2, batch // self.world_size)
+        return full - 1, last if enough else [both]
+
+
+def even_share(size: int, rank: int, world_size: int) -> range:
+    """Return a rank's part of range(size). The first ranks take the odd ones."""
+    each, odd = divmod(size, world_size)
+    start = rank * each + min(rank, odd)
+    return range(start, start + each + (rank < odd))
+
+
+def deal(span: Span, total: int, streams: int, rank: int, world_size: int) -> np.ndarray:
+    """Return the positions of a global batch that are one rank's: those of neighbouring streams."""
+    share = even_share(span.size, rank, world_size)
+    if streams == 1:
+        return np.arange(span.start + share.start, span.start + share.stop)
+    positions = np.arange(span.start, span.start + span.size)
+    stream = positions % total % streams
+    if streams % world_size == 0:
+        # Where whole streams make an even deal, nobody fetches a neighbour's shard for one sample.
+        owner = stream // (streams // world_size)
+        sizes = np.bincount(owner, minlength=world_size)
+        if sizes.max() - sizes.min() <= 1:
+            return positions[owner == rank]
+    return np.sort(positions[np.argsort(stream, kind="stable")[share.start : share.stop]])
