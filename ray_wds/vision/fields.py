@@ -1,0 +1,50 @@
+"""Finds a sample's image and label."""
+
+from typing import Any
+
+from ray_wds.data.decoding import IMAGE_EXTENSIONS, bad_field, decode_field, describe, integer
+from ray_wds.data.errors import SampleError
+from ray_wds.data.shard import Sample
+
+_USUAL = ("jpg", "jpeg", "png", "webp")
+IMAGE_FIELDS = (*_USUAL, *sorted(IMAGE_EXTENSIONS.difference(_USUAL)))
+
+
+def find_image(sample: Sample, fields: tuple[str, ...]) -> str:
+    """Return the first of `fields` that the sample has."""
+    for field in fields:
+        if field in sample:
+            return field
+    raise SampleError(
+        f"{describe(sample)} has no image under {', '.join(fields[:4])}. It may be a stray file; "
+        "if images are under another field, name it with image_field."
+    )
+
+
+def read_label(sample: Sample, name: str) -> int:
+    """Read the whole number in a field, or at a path inside one, such as "json.label"."""
+    field, path = name, list[str]()
+    while field.lower() not in sample and "." in field:
+        field, _, key = field.rpartition(".")
+        path.insert(0, key)
+    field = field.lower()
+    if field not in sample:
+        raise SampleError(
+            f"{describe(sample)} has no label under {name}. If labels are elsewhere, name the "
+            'place with label_field, such as "json.label".'
+        )
+    value: Any = sample[field] if field == "cls" else decode_field(sample, field)
+    try:
+        for key in path:
+            value = value[int(key) if isinstance(value, list) else key]
+    except (LookupError, TypeError, ValueError):
+        raise bad_field(sample, field, f"it has no key {'.'.join(path)!r}") from None
+    try:
+        if isinstance(value, bool):
+            return int(value)
+        label = integer(value if isinstance(value, bytes) else str(value).encode())
+    except ValueError as error:
+        raise bad_field(sample, field, error) from None
+    if abs(label) >> 63:
+        raise bad_field(sample, field, "the label does not fit 64 bits")
+    return label

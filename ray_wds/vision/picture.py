@@ -1,0 +1,30 @@
+"""An encoded image whose size is known before its pixels, so a crop can be chosen first."""
+
+import numpy as np
+
+from ray_wds.data.images import check_pixels, open_rgb
+from ray_wds.vision import jpeg, png
+
+
+class Picture:
+    """Takes the fast decoders where they apply, and Pillow for everything odd or damaged."""
+
+    __slots__ = ("_data", "_header", "_pixels", "height", "width")
+
+    def __init__(self, data: bytes) -> None:
+        self._data = data
+        self._header = jpeg.read_header(data) if data.startswith(b"\xff\xd8") else None
+        if self._header:
+            self.height, self.width, _ = self._header
+            check_pixels(self.width, self.height)
+        else:
+            plain = png.decode_plain(data) if data.startswith(png.SIGNATURE) else None
+            self._pixels = np.asarray(open_rgb(data)) if plain is None else plain
+            self.height, self.width, _ = self._pixels.shape
+
+    def rows(self, count: int) -> np.ndarray:
+        """Return at least the top `count` rows, as height x width x 3 bytes."""
+        if not self._header:
+            return self._pixels
+        pixels = jpeg.decode_rows(self._data, self._header, count)
+        return np.asarray(open_rgb(self._data)) if pixels is None else pixels
