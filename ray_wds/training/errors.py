@@ -1,0 +1,11 @@
+"""The errors of training that a user can act on."""
+
+from ray_wds.data.errors import ConfigError, SampleError, ShardError
+
+
+class CheckpointError(ValueError):
+    """A checkpoint is missing, damaged, too new, or from another model or data set."""
+
+
+# Their messages say it all, so the command line shows them without a traceback.
+USER_ERRORS = (CheckpointError, ConfigError, FloatingPointError, SampleError, ShardError)

@@ -1,0 +1,48 @@
+"""What the training loop needs from whatever runs it."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from ray_wds.training.checkpoint import Stored
+
+Metrics = dict[str, Any]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Report:
+    metrics: Metrics
+    scored: bool  # whether this very step was validated
+    stale: Metrics  # if not, the scores of the last step that was
+    iteration: int  # the run's scheduled validations so far
+    write: Callable[[str], None]  # writes the checkpoint file; for rank 0
+
+
+class Host(ABC):
+    device: torch.device
+    name: str  # of the run
+    run_id: str | None = None  # for trackers, where a checkpoint may come from another run
+    ranks_trials = False  # Tune does, and so needs a score in every report
+
+    @abstractmethod
+    def own_checkpoint(self) -> Stored | None:
+        """Return the run's latest checkpoint. Only rank 0 asks."""
+
+    @abstractmethod
+    def read_checkpoint(self, location: Any) -> Stored:
+        """Return the checkpoint at a location, or a run folder's latest. Only rank 0 asks."""
+
+    @abstractmethod
+    def log_folder(self) -> str:
+        """Return a local folder whose files end up in the run's. Only rank 0 asks."""
+
+    @abstractmethod
+    def report(self, report: Report) -> None:
+        """Hand over metrics and a checkpoint. Every rank does so at the same step."""
+
+    def preemption_is_near(self) -> bool:
+        """Tell whether a node was newly warned. Every rank asks at the same step."""
+        return False
