@@ -1,0 +1,1 @@
+"""Where a loop runs: Ray Train, the Tune adapter, torchrun or plain Python."""

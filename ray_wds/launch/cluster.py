@@ -1,0 +1,96 @@
+"""Joins a Ray cluster, or starts one that stays on this machine, for the command line."""
+
+import contextlib
+import logging
+import os
+import secrets
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from ray_wds.data.errors import ConfigError
+from ray_wds.data.scan import usable_cores
+from ray_wds.training.config import TrainConfig
+from ray_wds.training.preflight import check_names, check_shards
+
+_LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
+# Ray reads these when it is imported.
+_CALM = {
+    "RAY_DISABLE_WORKER_LOG_PREFIX": "1",
+    "RAY_DEDUP_LOGS_ALLOW_REGEX": r"^epoch \d+",
+    "RAY_DEDUP_LOGS_SKIP_REGEX": (
+        r"Failed to query Ray Train Controller|^\[Gloo\] Rank|class name: 'PreemptionWatcher'"
+    ),
+    "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0",
+}
+_ON_THIS_MACHINE = {
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # which binds Ray to loopback on Linux too
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "GLOO_SOCKET_IFNAME": _LOOPBACK,
+    "NCCL_SOCKET_IFNAME": _LOOPBACK,
+    "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.2",  # a report waits for the next check
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Workers:
+    count: int
+    use_gpu: bool
+    cpus_each: float
+    on_this_machine: bool
+
+
+@contextlib.contextmanager
+def cluster_for(
+    config: TrainConfig, address: str | None, one_by_default: bool = False
+) -> Iterator[Workers]:
+    """Check the config, connect to Ray, and settle the workers that a run or a trial gets."""
+    address = address or os.environ.get("RAY_ADDRESS")
+    local = address in (None, "", "local")
+    check_names(config)
+    check_shards(config, config.num_workers or 1, count=local)  # a cluster spreads its own scan
+    for name, value in (_CALM | (_ON_THIS_MACHINE if local else {})).items():
+        os.environ.setdefault(name, value)
+    import ray
+
+    from ray_wds.launch.ray_private import without_cloud_lookup
+
+    cpus_each = 1 if config.num_cpus_per_worker is None else config.num_cpus_per_worker
+    with contextlib.ExitStack() as stack:
+        if local:
+            _keep_token_out_of_home()
+            stack.enter_context(without_cloud_lookup())
+            cpus = max(usable_cores(), int((config.num_workers or 1) * cpus_each + 0.999))
+            ray.init("local", num_cpus=cpus, include_dashboard=False, logging_level=logging.ERROR)
+        else:
+            try:
+                ray.init(address, logging_level=logging.ERROR)
+            except (ConnectionError, ValueError) as error:
+                raise ConfigError(f"Cannot join a Ray cluster at {address}: {error}") from None
+        stack.callback(ray.shutdown)
+        gpus = int(ray.cluster_resources().get("GPU", 0))
+        use_gpu = gpus > 0 if config.use_gpu is None else config.use_gpu
+        count = config.num_workers or (gpus if use_gpu and gpus and not one_by_default else 1)
+        workers = Workers(count=count, use_gpu=use_gpu, cpus_each=cpus_each, on_this_machine=local)
+        _check_capacity(workers)
+        yield workers
+
+
+def _keep_token_out_of_home() -> None:
+    """With token authentication on and no token yet, Ray would write one to ~/.ray."""
+    if os.environ.get("RAY_AUTH_MODE", "token") != "token" or "RAY_AUTH_TOKEN_PATH" in os.environ:
+        return
+    os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex(32))
+
+
+def _check_capacity(workers: Workers) -> None:
+    from ray_wds.launch.ray_private import most_available
+
+    needs = {"GPU": workers.count * workers.use_gpu, "CPU": workers.count * workers.cpus_each}
+    for resource, needed in needs.items():
+        if needed > (most := most_available(resource)):
+            way_out = " or pass --no-use-gpu" if resource == "GPU" else ""
+            raise ConfigError(
+                f"The workers need {needed:g} {resource}s, but the cluster has {most:g} and cannot "
+                f"grow. Lower --num-workers{way_out}."
+            )

@@ -1,0 +1,108 @@
+"""`DistributedTrainableCreator`: turns a function for torch workers into a Tune trainable."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+from ray import cloudpickle, tune
+
+from ray_wds.data.errors import ConfigError
+from ray_wds.launch import ray_private
+from ray_wds.launch.tune.resources import Reservation
+from ray_wds.launch.tune.trial import TrialMixin, run_trial
+
+_UNSET: Any = type("Unset", (), {"__repr__": lambda _: "..."})()
+
+
+def DistributedTrainableCreator(
+    func: Callable[..., Any],
+    use_gpu: bool = _UNSET,
+    num_workers: int = _UNSET,
+    num_cpus_per_worker: float = _UNSET,
+    backend: str | None = None,
+    timeout_s: float = 1800,
+    *,
+    scaling_config: Any = None,
+) -> Callable[..., Any]:
+    """Make a trainable for `tune.run` or `Tuner` that runs `func` on every rank of a trial.
+
+        trainable = DistributedTrainableCreator(train_loop, num_workers=2)
+        tune.run(trainable, config={...}, metric="val_acc", mode="max")
+
+    `use_gpu`, `num_workers` and `num_cpus_per_worker` in a trial's config override those here.
+
+    Args:
+        func: Any function written for a TorchTrainer, or `func(config, checkpoint_dir=None)`.
+        use_gpu: Whether each worker gets a GPU. False by default.
+        num_workers: Ranks per trial. 1 by default.
+        num_cpus_per_worker: CPUs reserved for each. 1 by default.
+        backend: torch's backend. By default NCCL on GPUs, and otherwise Gloo.
+        timeout_s: Seconds that a rank waits for the others, in a collective or a report.
+        scaling_config: A `ray.train.ScalingConfig`, instead of the three keywords before.
+    """
+    ray_private.check_adapter_support()
+    keywords = {
+        "use_gpu": use_gpu,
+        "num_workers": num_workers,
+        "num_cpus_per_worker": num_cpus_per_worker,
+    }
+    given = {name: value for name, value in keywords.items() if value is not _UNSET}
+    if scaling_config is None:
+        reservation = Reservation(num_workers=1, bundle={"CPU": 1}).changed_by(given)
+    elif given:
+        raise ConfigError(f"Give scaling_config or {' and '.join(given)}, not both.")
+    else:
+        reservation = Reservation.from_scaling_config(scaling_config)
+    if not isinstance(timeout_s, int | float) or timeout_s <= 0:
+        raise ConfigError(f"timeout_s must be a positive number of seconds, not {timeout_s!r}.")
+    sealed = _Sealed(_with_both_arguments(func))
+
+    def trainable(config: dict[str, Any]) -> None:
+        run_trial(bytes(sealed), config, backend, timeout_s)
+
+    trainable.__name__ = getattr(func, "__name__", "distributed").strip("<>")
+    ray_private.add_mixin(trainable, TrialMixin)
+    return tune.with_resources(trainable, lambda config: reservation.changed_by(config).factory())
+
+
+class _Sealed:
+    """A function that travels as bytes, so the trial's own process need not import torch."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self._function = function
+
+    def __bytes__(self) -> bytes:
+        return bytes(cloudpickle.dumps(self._function))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return bytes, (bytes(self),)
+
+
+def _with_both_arguments(func: Callable[..., Any]) -> Callable[..., Any]:
+    """Return `call(config, restored_folder)`, where the second is a function that fetches it."""
+    if inspect.isclass(func) or not callable(func):
+        raise ConfigError(f"func must be a function, not {func!r}.")
+    if inspect.isgeneratorfunction(func) or inspect.iscoroutinefunction(func):
+        raise ConfigError(
+            "func must be a plain function that calls report, without yield or async."
+        )
+    signature = inspect.signature(func)
+
+    def accepts(*arguments: Any, **keywords: Any) -> bool:
+        try:
+            signature.bind(*arguments, **keywords)
+        except TypeError:
+            return False
+        return True
+
+    if "checkpoint_dir" in signature.parameters:
+        if accepts({}, checkpoint_dir=None):
+            return lambda config, restored: func(config, checkpoint_dir=restored())
+    elif accepts({}):
+        return lambda config, _: func(config)
+    elif accepts():
+        return lambda *_: func()
+    raise ConfigError(
+        f"func must take (config) or (config, checkpoint_dir=None), but it takes {signature}. "
+        "Bind other arguments with functools.partial or tune.with_parameters."
+    )
