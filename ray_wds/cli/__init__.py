@@ -1,0 +1,1 @@
+"""The `ray-wds` command: one small file per subcommand."""

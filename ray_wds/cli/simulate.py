@@ -1,0 +1,70 @@
+"""`ray-wds simulate`."""
+
+import dataclasses
+import json
+from dataclasses import dataclass
+from typing import Literal
+
+from ray_wds.cli.flags import parse
+from ray_wds.cli.output import say, table
+from ray_wds.cli.shard_options import ShardOptions
+
+_TITLES = {"ours": "ray_wds", "split": "webdataset, split", "resampled": "webdataset, resampled"}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options(ShardOptions):
+    """Show what each rank would get, beside webdataset's modes. It needs no cluster."""
+
+    world_size: int = 1
+    """Ranks."""
+    loader_workers: int = 0
+    """Loader processes per rank."""
+    batch_size: int = 64
+    """Samples per rank and step."""
+    mode: Literal["ours", "split", "resampled"] = "ours"
+    """The mode that decides the exit status."""
+    partial: bool = True
+    """Keep short batches."""
+    repeats: int = 1
+    """In split mode, repeat each rank's batches so often, and cut them to an even length."""
+    epochs: int = 1
+    """Epochs to show."""
+    min_batches: int = 1
+    """A rank with fewer batches fails the mode."""
+    seed: int = 0
+    """Decides the orders."""
+    json: bool = False
+    """Print JSON."""
+
+
+def main(arguments: list[str]) -> int:
+    options = parse(Options, "simulate", arguments)
+    from ray_wds.data.simulation import MODES, Job, simulate
+
+    source = options.source()
+    job = Job(**{key.name: getattr(options, key.name) for key in dataclasses.fields(Job)})
+    results = {mode: simulate(source, job, mode) for mode in MODES}
+    failed = any(epoch.problems for epoch in results[options.mode])
+    if options.json:
+        modes = {mode: list(map(dataclasses.asdict, epochs)) for mode, epochs in results.items()}
+        say(
+            json.dumps(
+                {"samples": len(source), "mode": options.mode, "ok": not failed, "modes": modes}
+            )
+        )
+        return int(failed)
+    say(f"{len(source):,} samples in {len(source._catalog.urls):,} shards")
+    for mode, epochs in results.items():
+        for number, epoch in enumerate(epochs):
+            say()
+            say(_TITLES[mode] + (f", epoch {number}" if len(epochs) > 1 else ""))
+            rows = [(rank, *dataclasses.astuple(share)) for rank, share in enumerate(epoch.ranks)]
+            table(["rank", "batches", "samples", "shards opened"], rows)
+            say(
+                f"{epoch.missed:,} samples missed ({epoch.missed / len(source):.0%}), "
+                f"{epoch.repeated:,} repeated; a batch draws on {epoch.shards_per_batch:.1f} shards"
+            )
+            for problem in epoch.problems:
+                say(f"FAILS: {problem}")
+    return int(failed)
