@@ -44,9 +44,8 @@ def main(arguments: list[str]) -> int:
     elif options.verify:
         say("Every sample decodes.")
     if options.preview:
-        say(
-            f"Drew {draw_preview(source, options.images(), options.preview)} samples to {options.preview}"
-        )
+        drawn = draw_preview(source, options.images(), options.preview)
+        say(f"Drew {drawn} samples to {options.preview}")
     return int(failed)
 
 

@@ -1,8 +1,11 @@
-"""Unpacks gzip, bzip2, xz and zstd, told by content, and refuses decompression bombs."""
+"""Unpacks gzip, bzip2, xz and zstd, told by content, and refuses decompression bombs.
+
+The standard file readers will not do: those for bzip2 and xz take a damaged later stream for
+trailing garbage, and stop quietly.
+"""
 
 import bz2
-import gzip
-import io
+import itertools
 import lzma
 import sys
 import zlib
@@ -17,13 +20,13 @@ if sys.version_info >= (3, 14):
 else:
     from backports import zstd
 
-CHUNK = 1 << 20
-_CODECS: dict[bytes, tuple[str, Callable[[Any], Any]]] = {
-    b"\x1f\x8b": ("gzip", gzip.open),
-    b"BZh": ("bzip2", bz2.open),
-    b"\xfd7zXZ\0": ("xz", lzma.open),
-    b"\x28\xb5\x2f\xfd": ("zstd", zstd.open),
-    b"\x50\x2a\x4d\x18": ("zstd", zstd.open),  # pzstd opens with a skippable frame
+_IN_BYTES, _OUT_BYTES = 1 << 17, 1 << 20  # at a time
+_CODECS: dict[bytes, tuple[str, Callable[[], Any]]] = {
+    b"\x1f\x8b": ("gzip", lambda: zlib.decompressobj(wbits=31)),
+    b"BZh": ("bzip2", bz2.BZ2Decompressor),
+    b"\xfd7zXZ\0": ("xz", lambda: lzma.LZMADecompressor(memlimit=1 << 29)),
+    b"\x28\xb5\x2f\xfd": ("zstd", zstd.ZstdDecompressor),
+    b"\x50\x2a\x4d\x18": ("zstd", zstd.ZstdDecompressor),  # pzstd opens with a skippable frame
 }
 
 
@@ -37,49 +40,35 @@ def is_compressed(start: bytes) -> bool:
 
 
 def unpacked(chunks: Iterator[bytes]) -> Iterator[bytes]:
-    """Pass plain data through, and unpack compressed data."""
+    """Pass plain data through, and unpack compressed data of one or several streams."""
     start = b""
-    for chunk in chunks:
+    while len(start) < BLOCK and (chunk := next(chunks, b"")):
         start += chunk
-        if len(start) >= BLOCK:
-            break
+    chunks = itertools.chain([start], chunks)
     if not is_compressed(start):
-        yield start
         yield from chunks
         return
-    name, open_codec = next(codec for magic, codec in _CODECS.items() if start.startswith(magic))
-    source, total = _ChunkFile(start, chunks), 0
-    try:
-        with open_codec(source) as file:
-            while chunk := file.read(CHUNK):
-                total += len(chunk)
-                if total > max(FREE_UNPACK_BYTES, MAX_UNPACK_RATIO * source.position):
-                    raise UnpackError(
-                        f"{name} data that unpacks to over {MAX_UNPACK_RATIO} times its size, "
-                        "which is the limit"
-                    )
-                yield chunk
-    except EOFError:
-        raise UnpackError(f"truncated: its {name} stream ends early") from None
-    except (OSError, MemoryError, zlib.error, lzma.LZMAError, zstd.ZstdError) as error:
-        raise UnpackError(f"damaged: its {name} checksum or structure is wrong ({error})") from None
-    # The bzip2 and xz readers take a damaged later stream for trailing garbage and stop quietly.
-    if any(rest.strip(b"\0") for rest in iter(lambda: source.read(CHUNK), b"")):
-        raise UnpackError(f"damaged: other data follows its {name} stream")
-
-
-class _ChunkFile(io.RawIOBase):
-    def __init__(self, first: bytes, rest: Iterator[bytes]) -> None:
-        self._chunk, self._rest = memoryview(first), rest
-        self.position = 0
-
-    def readable(self) -> bool:
-        return True
-
-    def readinto(self, buffer: Any) -> int:
-        if not self._chunk:
-            self._chunk = memoryview(next(self._rest, b""))
-        size = min(len(buffer), len(self._chunk))
-        buffer[:size], self._chunk = self._chunk[:size], self._chunk[size:]
-        self.position += size
-        return size
+    name, new_stream = next(codec for magic, codec in _CODECS.items() if start.startswith(magic))
+    stream, taken, given = None, 0, 0
+    for data in (c[i : i + _IN_BYTES] for c in chunks for i in range(0, len(c), _IN_BYTES)):
+        taken += len(data)
+        while stream or (data := data.lstrip(b"\0")):  # zeros may pad the streams
+            stream = stream or new_stream()
+            try:
+                output = stream.decompress(data, _OUT_BYTES)
+            except (OSError, zlib.error, lzma.LZMAError, zstd.ZstdError) as error:
+                raise UnpackError(
+                    f"damaged: its {name} checksum or structure is wrong ({error})"
+                ) from None
+            given += len(output)
+            if given > max(FREE_UNPACK_BYTES, MAX_UNPACK_RATIO * taken):
+                raise UnpackError(
+                    f"{name} data that unpacks to over the limit of {MAX_UNPACK_RATIO} times its size"
+                )
+            yield output
+            if stream.eof:
+                data, stream = stream.unused_data, None
+            elif not (data := getattr(stream, "unconsumed_tail", b"")) and not output:
+                break
+    if stream:
+        raise UnpackError(f"truncated: its {name} stream ends early")

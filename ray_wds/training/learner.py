@@ -30,7 +30,8 @@ class Learner:
         self._config, self._group = config, group
         self.objective = Objective(config, group.device)
         self._seed(derive(config.seed, _WEIGHTS))
-        self.model = self._build(_rows(example, range(1), twice=True))
+        example = _rows(split_pair(example), range(1), twice=True)
+        self.model = self._build(example[0])
         self.optimizer = Optimizer(config, self.model, group.device)
         self.scaler = torch.amp.GradScaler(group.device.type, enabled=config.amp == "fp16")
         self._has_batch_norm = any(isinstance(m, _BatchNorm) for m in self.model.modules())
@@ -45,7 +46,7 @@ class Learner:
             # DDP regroups its buckets after the first backward pass, which changes the rounding.
             # With that pass thrown away, a resumed run rounds as an unbroken one does.
             with self._buffers_kept():
-                self.objective(self._parallel, _rows(example, range(1), twice=True))[0].backward()
+                self.objective(self._parallel, example)[0].backward()
             self.model.zero_grad()
 
     def step(self, number: int, batch: Any, samples: int, planned: int, tally: Tally) -> None:
@@ -87,12 +88,12 @@ class Learner:
         if rows:
             tally.add(loss, output, target, len(rows))
 
-    def _build(self, example: Any) -> nn.Module:
+    def _build(self, inputs: Any) -> nn.Module:
         config, group = self._config, self._group
         model = build_model(config.model, config.num_classes).to(group.device)
         if any(map(nn.parameter.is_lazy, [*model.parameters(), *model.buffers()])):
             with torch.no_grad():
-                model.eval()(split_pair(example)[0])
+                model.eval()(inputs)
         if config.sync_bn and group.device.type == "cuda":
             model = nn.SyncBatchNorm.convert_sync_batchnorm(model)
         elif config.sync_bn and group.rank == 0:
