@@ -1,0 +1,72 @@
+import os
+
+import pytest
+from hypothesis import settings
+
+from tests.support.isolation import stay_on_this_machine
+
+stay_on_this_machine()
+os.environ.update(
+    OMP_NUM_THREADS="1",
+    CUDA_VISIBLE_DEVICES="0,1",  # for logical GPUs
+    RAY_TRAIN_HEALTH_CHECK_INTERVAL_S="0.1",
+    RAY_DEDUP_LOGS_SKIP_REGEX="Failed to query Ray Train Controller",
+    TUNE_WARN_EXCESSIVE_EXPERIMENT_CHECKPOINT_SYNC_THRESHOLD_S="0",
+)
+settings.register_profile("default", deadline=None, derandomize=True, database=None)
+settings.load_profile("default")
+
+
+@pytest.fixture(scope="session")
+def cluster():
+    """One Ray cluster of two nodes for the whole run. Its GPUs are only logical."""
+    import ray
+    from ray.cluster_utils import Cluster
+
+    small = {"object_store_memory": 100_000_000, "num_cpus": 2}
+    head = {"num_gpus": 2, "resources": {"accelerator_type:A100": 1}, "include_dashboard": False}
+    nodes = Cluster(initialize_head=True, head_node_args=small | head)
+    nodes.add_node(**small, resources={"far": 2}, labels={"zone": "far"})
+    ray.init(nodes.address)
+    yield nodes
+    ray.shutdown()
+    nodes.shutdown()
+
+
+@pytest.fixture(scope="session")
+def images(tmp_path_factory):
+    """Config keys for a small, learnable image task in uneven shards."""
+    from tests.support.shards import write_images
+
+    folder = tmp_path_factory.mktemp("images")
+    return {
+        "train_shards": write_images(folder / "train", [31, 2, 0, 47, 21]),
+        "val_shards": write_images(folder / "val", [23], seed=1),
+        "preset": "plain",
+        "model": "trivial",
+        "num_classes": 3,
+        "global_batch_size": 13,
+        "lr": 0.01,
+        "loader_workers": 0,
+        "trackers": [],
+    }
+
+
+@pytest.fixture
+def http(tmp_path):
+    from tests.support.servers import HttpServer
+
+    with HttpServer(tmp_path / "www") as server:
+        yield server
+
+
+@pytest.fixture
+def s3(tmp_path, monkeypatch):
+    from tests.support.servers import S3Server, find_rclone
+
+    if not find_rclone():
+        pytest.skip("rclone 1.65 or later is not installed; `make tools` installs it")
+    with S3Server(tmp_path / "s3") as server:
+        for name, value in server.environment.items():
+            monkeypatch.setenv(name, value)
+        yield server

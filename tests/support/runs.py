@@ -1,0 +1,45 @@
+"""Reads what a run left behind, and parts of configs that workers must be able to import."""
+
+import os
+import signal
+from pathlib import Path
+
+import torch
+from torch import nn
+
+from ray_wds import build_model
+
+
+def checkpoints(folder):
+    return sorted(Path(folder).glob("checkpoint_*/checkpoint.pt"))
+
+
+def load(path):
+    """Load a checkpoint file, a checkpoint folder, or a run's latest."""
+    path = Path(getattr(path, "path", path))
+    file = next(p for p in [path, path / "checkpoint.pt", *checkpoints(path)[-1:]] if p.is_file())
+    return torch.load(file, weights_only=True)
+
+
+def assert_same_weights(one, other, tolerance=0.0):
+    torch.testing.assert_close(load(one)["model"], load(other)["model"], rtol=0, atol=tolerance)
+
+
+def model_of(path, name, num_classes):
+    model = build_model(name, num_classes)
+    model.load_state_dict(load(path)["model"])
+    return model.eval()
+
+
+class KillOnce:
+    """Cross-entropy that kills rank 1 at its nth call, unless `mark` shows that it has before."""
+
+    def __init__(self, mark, calls):
+        self.mark, self.calls = Path(mark), calls
+
+    def __call__(self, output, target):
+        self.calls -= 1
+        if self.calls == 0 and torch.distributed.get_rank() == 1 and not self.mark.exists():
+            self.mark.touch()
+            os.kill(os.getpid(), signal.SIGKILL)
+        return nn.functional.cross_entropy(output, target)
