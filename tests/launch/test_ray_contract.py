@@ -1,0 +1,69 @@
+"""What we rely on in Ray that is not its public interface. A failure means that Ray changed."""
+
+import inspect
+
+import pytest
+import ray
+import ray.train
+from ray.train.v2._internal.constants import CHECKPOINT_MANAGER_SNAPSHOT_FILENAME
+from ray.train.v2._internal.execution import train_fn_utils
+from ray.train.v2.api.context import TrainContext
+from ray.tune.trainable.function_trainable import wrap_function
+
+from ray_wds import DistributedTrainableCreator
+from ray_wds.launch import ray_private
+from ray_wds.launch.tune import session
+from ray_wds.launch.tune.trial import TrialMixin
+
+pytestmark = pytest.mark.core
+
+
+def test_the_session_answers_every_call_that_ray_train_makes():
+    asked = train_fn_utils.TrainFnUtils.__abstractmethods__
+    assert asked - set(vars(session.Session)) <= {"report_health"}  # refused by name
+    assert TrainContext.__abstractmethods__ <= set(vars(session.Context))
+
+
+def test_the_session_knows_every_argument_of_report():
+    ours = {*inspect.signature(session.Session.report).parameters, *session._NOT_IN_A_TRIAL}
+    assert set(inspect.signature(train_fn_utils.TrainFnUtils.report).parameters) <= ours
+
+
+def test_ray_trains_calls_reach_the_handler():
+    class Handler:
+        def get_checkpoint(self):
+            return "ours"
+
+    ray_private.serve_train_calls(Handler())
+    try:
+        assert ray.train.get_checkpoint() == "ours"
+    finally:
+        ray_private.serve_train_calls(None)
+
+
+def test_tune_builds_the_trial_from_our_mixin():
+    built = wrap_function(DistributedTrainableCreator(lambda config: None))
+    assert (built.save, built.step, built.cleanup) == (
+        TrialMixin.save,
+        TrialMixin.step,
+        TrialMixin.cleanup,
+    )
+
+
+def test_the_snapshots_name_and_the_clusters_ceiling(cluster):
+    assert CHECKPOINT_MANAGER_SNAPSHOT_FILENAME == ray_private.SNAPSHOT_FILE
+    assert (ray_private.most_available("GPU"), ray_private.most_available("CPU")) == (2, 4)
+
+
+def test_the_cloud_lookup_is_still_where_we_switch_it_off():
+    from ray._private import node
+    from ray.dashboard.modules.usage_stats import usage_stats_head
+
+    assert "~/ray_bootstrap_config.yaml" in inspect.getsource(usage_stats_head)
+    assert "ray._private.services.start_api_server(" in inspect.getsource(node)
+
+
+def test_a_ray_without_the_hook_is_named_with_the_tested_versions(monkeypatch):
+    monkeypatch.delattr(train_fn_utils, "set_train_fn_utils")
+    with pytest.raises(RuntimeError, match=f"Ray {ray.__version__} has no .*2.51.2 and 2.61.0"):
+        DistributedTrainableCreator(lambda config: None)

@@ -1,0 +1,63 @@
+"""`train_loop`, `report` and `distributed_checkpoint_dir` under a stock TorchTrainer."""
+
+import json
+import os
+from pathlib import Path
+
+import pytest
+import ray.train
+from ray.train import FailureConfig, RunConfig, ScalingConfig
+from ray.train.torch import TorchTrainer
+
+import ray_wds
+from ray_wds import ConfigError, distributed_checkpoint_dir, report, train_loop
+from tests.support.processes import on_ranks
+from tests.support.runs import KillOnce, assert_same_weights, checkpoints
+
+pytestmark = pytest.mark.usefixtures("cluster")
+
+
+def fit(function, config, folder, workers=2, **options):
+    run = RunConfig(name="run", storage_path=str(folder), **options)
+    scaling = ScalingConfig(num_workers=workers)
+    return TorchTrainer(
+        function, train_loop_config=config, scaling_config=scaling, run_config=run
+    ).fit()
+
+
+@pytest.mark.core
+def test_a_killed_rank_is_restarted_and_the_weights_are_an_unbroken_runs(images, tmp_path):
+    config = images | {"model": "small_cnn", "preset": "cifar", "image_size": 8, "epochs": 3}
+    config |= {"loader_workers": 1, "checkpoint_every_steps": 5, "trackers": ["jsonl"]}
+    unbroken = on_ranks(
+        2, lambda: train_loop(config | {"storage_path": tmp_path, "name": "plain"})
+    )[0]
+
+    killing = config | {"loss": KillOnce(tmp_path / "killed", 16)}
+    result = fit(train_loop, killing, tmp_path, failure_config=FailureConfig(max_failures=1))
+    assert (tmp_path / "killed").exists()
+    assert_same_weights(result.checkpoint, tmp_path / "plain")
+    assert (result.metrics["val_acc"], result.metrics["step"]) == (unbroken["val_acc"], 24)
+    assert os.listdir(result.checkpoint.path) == ["checkpoint.pt"]
+    rows = (tmp_path / "run/metrics.jsonl").read_text().splitlines()
+    assert [json.loads(row)["step"] for row in rows] == [5, 8, 10, 15, 16, 20, 24]
+    assert len(checkpoints(tmp_path / "run")) == 7
+
+
+def test_the_helpers_and_the_checks_on_an_elastic_trainer(images, tmp_path):
+    def function():
+        rank = ray.train.get_context().get_world_rank()
+        with pytest.raises(ConfigError, match=r"num_workers=5, but the world size is 2"):
+            train_loop(images | {"num_workers": 5})
+        with pytest.raises(ConfigError, match="workers run in another directory"):
+            train_loop(images | {"train_shards": "data/train.tar"})
+        train_loop(images)
+        with distributed_checkpoint_dir(step=0) as path:
+            Path(path, f"from-{rank}").touch()
+        report(in_adapter=ray_wds.is_distributed_trainable())
+        assert not os.path.exists(path)
+
+    result = fit(function, None, tmp_path, workers=(2, 2))
+    assert result.metrics == {"in_adapter": False}
+    assert os.listdir(result.checkpoint.path) == ["from-0"]
+    assert result.best_checkpoints[0][1]["step"] == 8

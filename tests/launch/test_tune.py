@@ -1,0 +1,111 @@
+"""Tune's schedulers, searchers and ways to resume, over `train_loop` on two ranks."""
+
+import json
+import math
+from pathlib import Path
+
+import pytest
+import torch
+from ray import tune
+from ray.tune.schedulers import ASHAScheduler, PopulationBasedTraining
+from ray.tune.search.optuna import OptunaSearch
+
+from ray_wds import DistributedTrainableCreator, train_loop
+from tests.support.processes import on_ranks
+from tests.support.runs import KillOnce, assert_same_weights, checkpoints, load
+
+TRAINABLE = DistributedTrainableCreator(train_loop, num_workers=2, num_cpus_per_worker=2)
+BY_LOSS = {"metric": "val_loss", "mode": "min"}
+
+
+def results(trial):
+    return [json.loads(line) for line in Path(trial.path, "result.json").read_text().splitlines()]
+
+
+def test_asha_with_optuna_and_mid_epoch_checkpoints(sweep, images):
+    points = [{"lr": lr} for lr in (0.01, 1e-6, 1e-5)]
+    analysis = sweep(
+        TRAINABLE,
+        config=images
+        | {"epochs": 3, "checkpoint_every_steps": 3, "lr": tune.loguniform(1e-6, 0.01)},
+        search_alg=OptunaSearch(points_to_evaluate=points),
+        scheduler=ASHAScheduler(max_t=3, reduction_factor=2),
+        num_samples=3,
+        **BY_LOSS,
+    )
+    assert [trial.last_result["step"] for trial in analysis.trials] == [24, 8, 8]
+    best = analysis.best_trial
+    assert [row["training_iteration"] for row in results(best)] == [0, 0, 1, 1, 1, 1, 2, 2, 2, 3]
+    stored = best.run_metadata.checkpoint_manager.best_checkpoint_results
+    assert [c.metrics["step"] for c in stored if not math.isnan(c.metrics["val_loss"])] == [
+        3,
+        8,
+        16,
+        24,
+    ]
+    assert load(analysis.best_checkpoint)["metrics"]["val_loss"] == min(
+        r["val_loss"] for r in results(best)
+    )
+
+
+@pytest.mark.core
+def test_pbt_clones_the_source_and_puts_the_mutations_in_force(sweep, images, tmp_path):
+    mutated = {"lr": 0.02, "momentum": 0.5, "weight_decay": 0.001, "global_batch_size": 20}
+    scheduler = PopulationBasedTraining(
+        "training_iteration",
+        perturbation_interval=1,
+        quantile_fraction=0.5,
+        custom_explore_fn=lambda config: config | mutated | {"num_workers": 3},
+        synch=True,
+    )
+    config = images | {"epochs": 2, "lr_schedule": "cosine", "loader_workers": 1}
+    source, clone = sweep(
+        TRAINABLE,
+        config=config | {"lr": tune.grid_search([0.01, 0.0])},
+        scheduler=scheduler,
+        **BY_LOSS,
+    ).trials
+    assert [row["step"] for row in results(source)][:2] == [8, 16]  # pausing repeats nothing
+    assert results(clone)[1]["step"] == 8 + 6
+
+    by_hand = config | mutated | {"resume_from": checkpoints(source.path)[0]}
+    on_ranks(2, lambda: train_loop(by_hand | {"storage_path": tmp_path, "name": "by-hand"}))
+    assert_same_weights(checkpoints(clone.path)[1], tmp_path / "by-hand")
+    assert load(checkpoints(clone.path)[1])["optimizer"]["param_groups"][0]["momentum"] == 0.5
+
+
+def test_restore_max_failures_and_resume_end_with_an_unbroken_runs_weights(sweep, images, tmp_path):
+    config = images | {"epochs": 4, "checkpoint_every_steps": 3}
+    on_ranks(2, lambda: train_loop(config | {"storage_path": tmp_path, "name": "plain"}))
+    kills = [KillOnce(tmp_path / "first", 8), KillOnce(tmp_path / "second", 12)]
+
+    def loss(output, target):
+        return torch.stack([kill(output, target) for kill in kills])[0]
+
+    options = {"config": config | {"loss": loss}, "name": "sweep", "raise_on_failed_trial": False}
+    start = str(checkpoints(tmp_path / "plain")[0].parent)
+    (trial,) = sweep(TRAINABLE, restore=start, max_failures=1, **options).trials
+    assert (trial.status, load(checkpoints(trial.path)[0])["metrics"]["step"]) == ("ERROR", 6)
+    assert (tmp_path / "second").exists()
+    (trial,) = sweep(TRAINABLE, resume="AUTO+ERRORED", **options).trials
+    assert trial.last_result["training_iteration"] == 4
+    assert_same_weights(trial.checkpoint, tmp_path / "plain")
+
+
+def test_a_trial_that_the_time_budget_stops_in_its_first_epoch_is_ranked(sweep, images):
+    class FromFirstResult(tune.stopper.TimeoutStopper):
+        """`time_budget_s`, with a clock that does not count the workers' start."""
+
+        started = False
+
+        def __call__(self, trial_id, result):
+            self.started = True
+            return False
+
+        def stop_all(self):
+            return self.started and super().stop_all()
+
+    config = images | {"steps_per_epoch": 10**9, "checkpoint_every_s": 0.2}
+    analysis = sweep(TRAINABLE, config=config, num_samples=2, stop=FromFirstResult(1), **BY_LOSS)
+    assert analysis.best_result["epoch"] == 0
+    assert load(analysis.best_checkpoint)["metrics"]["val_loss"] == analysis.best_result["val_loss"]
