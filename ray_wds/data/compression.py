@@ -63,7 +63,7 @@ def unpacked(chunks: Iterator[bytes]) -> Iterator[bytes]:
             given += len(output)
             if given > max(FREE_UNPACK_BYTES, MAX_UNPACK_RATIO * taken):
                 raise UnpackError(
-                    f"{name} data that unpacks to over the limit of {MAX_UNPACK_RATIO} times its size"
+                    f"{name} data that unpacks to over {MAX_UNPACK_RATIO} times its size, the limit"
                 )
             yield output
             if stream.eof:

@@ -87,7 +87,10 @@ def _keep(
     closed: threading.Event,
 ) -> None:
     """Fork the workers and outlive them: Linux signals a child when its parent *thread* ends."""
-    parent = os.getpid()
+    parent, collecting = os.getpid(), gc.isenabled()
+    # A child must never collect its parent's garbage: a Ray handle's finalizer, for one, would
+    # write to the parent's socket and corrupt it. Children freeze what they inherit.
+    gc.disable()
     try:
         for worker in workers:
             worker.pid = os.fork()
@@ -96,6 +99,8 @@ def _keep(
             worker.far_end.close()
     except BaseException as error:
         failures.append(error)
+    if collecting:
+        gc.enable()
     work.clear()  # this thread must not keep the pool's owner alive
     forked.set()
     closed.wait()
@@ -103,10 +108,14 @@ def _keep(
 
 def _serve(work: Callable[[Any], Any], worker: _Worker, parent: int) -> NoReturn:
     try:
+        gc.freeze()
+        gc.enable()
         _die_with(parent)
-        gc.freeze()  # collecting the parent's objects would copy their pages
-        signal.signal(signal.SIGINT, signal.SIG_IGN)
-        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        # The old handlers are kept alive for the same reason: Ray Train's holds an actor's handle.
+        _inherited = (
+            signal.signal(signal.SIGINT, signal.SIG_IGN),
+            signal.signal(signal.SIGTERM, signal.SIG_DFL),
+        )
         if torch := sys.modules.get("torch"):
             torch.set_num_threads(1)
         while True:

@@ -145,10 +145,10 @@ def _require_worker(name: str) -> None:
 def _warn_at_thread_end() -> None:
     """A TorchTrainer has no hook for the function's end, but its thread's locals go with it."""
 
-    def warn() -> None:
-        if _pending:
+    def warn(pid: int) -> None:
+        if _pending and os.getpid() == pid:  # a fork drops the other threads' locals too
             log.warning("A checkpoint was written but never reported. It is still in %s.", _pending)
 
     if not hasattr(_thread, "watch"):
         _thread.watch = threading.Event()  # anything that can be referred to weakly
-        weakref.finalize(_thread.watch, warn)
+        weakref.finalize(_thread.watch, warn, os.getpid())

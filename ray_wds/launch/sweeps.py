@@ -1,12 +1,16 @@
 """Sweeps `train_loop` with Tune, for the command line."""
 
+import contextlib
 import dataclasses
 import logging
 import math
 import os
+import signal
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from ray_wds.data.environment import environment
 from ray_wds.data.errors import ConfigError, unknown
 from ray_wds.launch.cluster import cluster_for
 from ray_wds.launch.folders import Folder
@@ -73,7 +77,8 @@ class Sweep:
                 )
             else:
                 tuner = self._new_tuner(trainable, space, folder)
-            results = tuner.fit()
+            with _passing_on_ctrl_c():
+                results = tuner.fit()
             ranked = [self._rank(result, space) for result in results if result.config]
         sign = 1 if self.mode == "min" else -1
         return sorted(ranked, key=lambda row: math.inf if row.score is None else sign * row.score)
@@ -146,6 +151,28 @@ class Sweep:
             checkpoint=checkpoint and str(Folder.at(checkpoint)),
             error=result.error and str(result.error).strip().rpartition("\n")[2],
         )
+
+
+@contextlib.contextmanager
+def _passing_on_ctrl_c() -> Iterator[None]:
+    """Tune answers Ctrl-C by saving the sweep and returning as if it were done."""
+    pressed = []
+
+    def stop_gracefully(*_: Any) -> None:
+        pressed.append(signal.signal(signal.SIGINT, before))
+        if callable(tunes := signal.getsignal(signal.SIGUSR1)):  # its other way to be stopped
+            tunes(signal.SIGUSR1, None)
+        else:
+            raise KeyboardInterrupt
+
+    before = signal.signal(signal.SIGINT, stop_gracefully)
+    try:
+        with environment(TUNE_DISABLE_SIGINT_HANDLER="1"):
+            yield
+    finally:
+        signal.signal(signal.SIGINT, before)
+    if pressed:
+        raise KeyboardInterrupt
 
 
 def _trial_loop(config: dict[str, Any]) -> None:
