@@ -8,6 +8,7 @@ cache may begin with the shard itself. Any sample can be looked up with two smal
 """
 
 import functools
+import itertools
 import os
 import re
 import struct
@@ -61,39 +62,37 @@ def build_index(
     """Index the tar in the first `size` bytes of `fd`. The bytes returned include the footer."""
     listing = list_tar(fd, size, shard)
     samples = _group(listing, shard)
-    rows, records = [], []
-    at = ROW.size * (len(samples) + 1)
-    for key, fields in samples.items():
-        names = "\0".join((key, *fields)).encode("utf-8", "surrogateescape")
-        numbers = [number for extent in fields.values() for number in extent]
-        record = extents(len(fields)).pack(*numbers) + names
-        rows.append(ROW.pack(at, len(fields)))
-        records.append(record)
-        at += len(record)
-    summary = Summary(version, len(samples), size, at, in_place, listing.closed)
-    return summary, b"".join([*rows, ROW.pack(at, 0), *records, summary.footer()])
+    records = [
+        b"".join(fields.values()) + "\0".join((key, *fields)).encode("utf-8", "surrogateescape")
+        for key, fields in samples.items()
+    ]
+    starts = list(itertools.accumulate(map(len, records), initial=ROW.size * (len(records) + 1)))
+    rows = map(ROW.pack, starts, [*map(len, samples.values()), 0])
+    summary = Summary(version, len(samples), size, starts[-1], in_place, listing.closed)
+    return summary, b"".join([*rows, *records, summary.footer()])
 
 
-def _group(listing: Listing, shard: str) -> dict[str, dict[str, tuple[int, int]]]:
+def _group(listing: Listing, shard: str) -> dict[str, dict[str, bytes]]:
     """Group members by key over the whole shard, since plain `tar` does not keep them together."""
-    samples: dict[str, dict[str, tuple[int, int]]] = {}
+    samples: dict[str, dict[str, bytes]] = {}
+    dangling, pack_extent = listing.dangling, extents(1).pack
     for name, offset, size in listing.files:
-        base = name.rfind("/") + 1
-        dot = name.find(".", base)
-        field = name[dot + 1 :].lower()
-        if dot <= base or not field:  # no extension, or hidden, as macOS's litter is
+        folder, slash, base = name.rpartition("/")
+        key, _, field = base.partition(".")
+        if not key or not field or base in _WINDOWS_LITTER:  # hidden, as macOS's litter is
             continue
+        field = field.lower()
         if "__" in name and (_META.match(name) or field in ("__key__", "__url__")):
             continue
-        if field in ("db", "ini") and name[base:] in _WINDOWS_LITTER:
-            continue
-        if name in listing.dangling:
+        if dangling and name in dangling:
             raise ShardError(
-                f"{printable(name)} in {shard} is a link to {printable(listing.dangling[name])}, "
+                f"{printable(name)} in {shard} is a link to {printable(dangling[name])}, "
                 "and the link target is not in the shard. Pack it again with `tar -h`."
             )
-        extent = (offset, size)
-        if samples.setdefault(name[:dot], {}).setdefault(field, extent) != extent:
+        key, extent = folder + slash + key if slash else key, pack_extent(offset, size)
+        if key not in samples:
+            samples[key] = {field: extent}
+        elif samples[key].setdefault(field, extent) != extent:
             raise ShardError(
                 f"{shard} has a duplicate member {printable(name)}, and either could be the right "
                 "one. Unpack the shard and pack it again, which keeps the later."

@@ -4,6 +4,7 @@ import resource
 
 from ray_wds.data.catalog import Catalog
 from ray_wds.data.locations import scheme
+from ray_wds.data.mapped import MappedShard
 from ray_wds.data.shard import Sample, Shard
 
 _INDEX_BUDGET_BYTES = 32 << 20  # beyond it, indexes are read from the page cache, which is shared
@@ -19,6 +20,7 @@ class Reader:
     def __init__(self, catalog: Catalog) -> None:
         self._catalog = catalog
         self._open: dict[int, Shard] = {}
+        self._mapped: dict[int, MappedShard] = {}
         files = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
         self._most_open = 2048 if files < 0 else max(1, min(files // 8, 2048))
 
@@ -26,7 +28,10 @@ class Reader:
         self, shards: list[int], samples: list[int], cached: dict[int, str] | None = None
     ) -> list[Sample]:
         """Read samples. A worker is given `cached`, the cache keys of the remote shards."""
-        if self._open.keys() >= set(shards):
+        distinct, mapped = set(shards), self._mapped
+        if mapped.keys() >= distinct and all(mapped[number].is_whole() for number in distinct):
+            return [mapped[number].read(i) for number, i in zip(shards, samples, strict=True)]
+        if self._open.keys() >= distinct:
             held = self._open
             return [held[number].read(i) for number, i in zip(shards, samples, strict=True)]
         places: dict[int, list[int]] = {}
@@ -44,6 +49,7 @@ class Reader:
         return found
 
     def close(self) -> None:
+        self._mapped.clear()
         while self._open:
             self._open.popitem()[1].close()
 
@@ -59,6 +65,7 @@ class Reader:
                 self._open.pop(next(iter(self._open))).close()
             all_stay_open = len(urls) <= self._most_open
             if all_stay_open and shard.summary.index_bytes * len(urls) <= _INDEX_BUDGET_BYTES:
-                shard.load_index()
+                if mapped := MappedShard.if_it_pays(shard, shard.load_index()):
+                    self._mapped[number] = mapped
             self._open[number] = shard
         return shard

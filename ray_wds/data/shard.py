@@ -24,11 +24,12 @@ class Shard:
         self._index_start = summary.tar_bytes if index is tar else 0
         self._table: bytes | None = None
 
-    def load_index(self) -> None:
+    def load_index(self) -> bytes:
         """Hold the index in memory, which saves two reads per sample."""
         self._table = pread(self._index.fd, self.summary.index_bytes, self._index_start)
         if self._index is not self.tar:
             self._index.close()
+        return self._table
 
     def look_up(self, number: int) -> tuple[str, list[str], tuple[int, ...]]:
         """Return a sample's key, its fields, and the offset and size of each field in turn."""

@@ -7,8 +7,8 @@ from zlib import adler32
 
 from ray_wds.data.errors import ShardError, printable
 from ray_wds.data.limits import MAX_END_PADDING_BYTES, MAX_HEADER_BYTES, MAX_MEMBER_BYTES
+from ray_wds.data.tar_plain import BLOCK, list_plain_start
 
-BLOCK = 512
 _RECORD = 20 * BLOCK  # what GNU tar and Python pad an archive to
 _ZERO_BLOCK = bytes(BLOCK)
 _REFETCH = "Fetch the shard again."
@@ -33,17 +33,17 @@ def list_tar(fd: int, size: int, shard: str) -> Listing:
     """List the first `size` bytes of `fd`, verifying every header. `shard` is for messages."""
     if size == 0:
         raise ShardError(f"{shard} is an empty file. {_REFETCH}")
-    listing = Listing()
-    files = listing.files
+    files, at = list_plain_start(fd, size)
+    listing = Listing(files)
     links: dict[int, str] = {}  # place in `files` -> path of the target
     extended: dict[bytes, bytes] = {}
     buffer, buffer_start, buffer_end, read_size = b"", 0, 0, 0
-    at = archive_start = 0
+    archive_start = 0
 
     while at < size:
         if at + BLOCK > buffer_end:
             # Read far ahead among small members, and only the headers among large ones.
-            read_size = min(2 * read_size, 1 << 20) if at - buffer_end < 8192 and at else 4096
+            read_size = min(2 * read_size, 1 << 20) if buffer and at - buffer_end < 8192 else 4096
             buffer = os.pread(fd, min(read_size, size - at), at)
             buffer_start, buffer_end = at, at + len(buffer)
         header = buffer[at - buffer_start : at - buffer_start + BLOCK]

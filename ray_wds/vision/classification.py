@@ -96,12 +96,12 @@ class ImageClassification(BatchTransform):
     def _crop(self, picture: Picture, seed: int) -> np.ndarray:
         size = self._size
         if size is None:
-            return picture.rows(picture.height)
+            return picture.pixels()
         if self._preset == "imagenet":
             if self._train:
                 return geometry.random_resized_crop(picture, size, seed)
             return geometry.zoom_and_centre_crop(picture, size)
-        pixels = picture.rows(picture.height)
+        pixels = picture.pixels()
         if self._sized:
             pixels = geometry.resize(pixels, size)
         if self._preset == "plain" or not self._train:

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch.nn.functional import interpolate
 
-from ray_wds.vision.picture import Picture
+from ray_wds.vision.picture import Box, Picture
 
 Size = tuple[int, int]  # height, width
 _AREA, _RATIO = (0.08, 1.0), (3 / 4, 4 / 3)
@@ -25,7 +25,7 @@ def resize(pixels: np.ndarray, size: Size) -> np.ndarray:
     return interpolate(image, size, mode="bilinear", antialias=True).numpy()[0].transpose(1, 2, 0)
 
 
-def random_box(height: int, width: int, rng: random.Random) -> tuple[int, int, int, int]:
+def random_box(height: int, width: int, rng: random.Random) -> Box:
     """Draw (top, left, height, width) from the distribution of RandomResizedCrop."""
     for _ in range(10):
         area = height * width * rng.uniform(*_AREA)
@@ -38,20 +38,32 @@ def random_box(height: int, width: int, rng: random.Random) -> tuple[int, int, i
 
 
 def random_resized_crop(picture: Picture, size: Size, seed: int) -> np.ndarray:
-    top, left, rows, columns = random_box(picture.height, picture.width, random.Random(seed))
-    return resize(picture.rows(top + rows)[top : top + rows, left : left + columns], size)
+    box = random_box(picture.height, picture.width, random.Random(seed))
+    return resize(picture.pixels(box), size)
 
 
 def zoom_and_centre_crop(picture: Picture, size: Size) -> np.ndarray:
     """Resize the shorter side to 256/224 of the crop, and take the centre."""
-    pixels, short = picture.rows(picture.height), round(max(size) * _EVALUATION_ZOOM)
-    height, width = picture.height, picture.width
-    if short * short * max(height, width) > _MOST_ZOOMED_PIXELS * min(height, width):
-        # A thin strip would grow to gigabytes, nearly all of it outside the crop.
-        pixels = _centre(pixels, (min(height, 9 * width), min(width, 9 * height)))
-        height, width, _ = pixels.shape
+    height, width, short = picture.height, picture.width, round(max(size) * _EVALUATION_ZOOM)
     long = int(short * max(height, width) / min(height, width))
-    return _centre(resize(pixels, (short, long) if height <= width else (long, short)), size)
+    if short * long > _MOST_ZOOMED_PIXELS:
+        # A thin strip would grow to gigabytes, nearly all of it outside the crop.
+        height, width, long = min(height, 9 * width), min(width, 9 * height), 9 * short
+        pixels = _centre(picture.pixels(), (height, width))
+        return _centre(resize(pixels, (short, long) if height <= width else (long, short)), size)
+    zoomed = (short, long) if height <= width else (long, short)
+    # Only what the crop draws on is decoded, and the rest of the canvas is cut off again.
+    (top, bottom), (left, right) = map(_drawn_on, (height, width), zoomed, size)
+    canvas = np.empty((height, width, 3), np.uint8)
+    canvas[top:bottom, left:right] = picture.pixels((top, left, bottom - top, right - left))
+    return _centre(resize(canvas, zoomed), size)
+
+
+def _drawn_on(side: int, zoomed: int, cropped: int) -> tuple[int, int]:
+    """Return the span of a side that its centre crop depends on, with the filter's reach."""
+    scale = side / zoomed
+    margin = int((zoomed - cropped) / 2 * scale - 2 * max(1, scale) - 1)
+    return max(0, margin), side - max(0, margin)
 
 
 def padded_random_crop(pixels: np.ndarray, size: Size, seed: int) -> np.ndarray:

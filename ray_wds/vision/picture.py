@@ -3,7 +3,9 @@
 import numpy as np
 
 from ray_wds.data.images import check_pixels, open_rgb
-from ray_wds.vision import jpeg, png
+from ray_wds.vision import jpeg, png, turbojpeg
+
+Box = tuple[int, int, int, int]  # top, left, height, width
 
 
 class Picture:
@@ -22,9 +24,15 @@ class Picture:
             self._pixels = np.asarray(open_rgb(data)) if plain is None else plain
             self.height, self.width, _ = self._pixels.shape
 
-    def rows(self, count: int) -> np.ndarray:
-        """Return at least the top `count` rows, as height x width x 3 bytes."""
+    def pixels(self, box: Box | None = None) -> np.ndarray:
+        """Return the image, or a box of it, as height x width x 3 bytes."""
+        top, left, rows, columns = box or (0, 0, self.height, self.width)
         if not self._header:
-            return self._pixels
-        pixels = jpeg.decode_rows(self._data, self._header, count)
-        return np.asarray(open_rgb(self._data)) if pixels is None else pixels
+            whole: np.ndarray | None = self._pixels
+        elif box and (region := turbojpeg.decode_box(self._data, self._header, box)) is not None:
+            return region
+        else:
+            whole = jpeg.decode_rows(self._data, self._header, top + rows)
+        if whole is None:
+            whole = np.asarray(open_rgb(self._data))
+        return whole[top : top + rows, left : left + columns] if box else whole

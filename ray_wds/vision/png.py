@@ -1,40 +1,33 @@
-"""Decodes plain 8-bit PNGs with Pillow's C decoder alone: for small ones, `open` costs as much."""
+"""Decodes plain 8-bit PNGs with kornia-rs, several times faster than Pillow on small ones."""
 
 import struct
-import zlib
 
+import kornia_rs
 import numpy as np
-from PIL import Image
+
+from ray_wds.data.images import check_pixels
 
 SIGNATURE = b"\x89PNG\r\n\x1a\n"
 _HEADER = struct.Struct(">4x4sIIBBBBB")
 _CHUNK = struct.Struct(">I4s")
-_MODES = {0: "L", 2: "RGB"}
-_CHANGES_PIXELS = (b"tRNS", b"eXIf", b"acTL", b"tEXt", b"zTXt", b"iTXt")  # text may hold EXIF
-_MOST_PIXELS = 1 << 18
+_MODES = {0: "mono", 2: "rgb"}
+_CHANGES_PIXELS = {b"tRNS", b"eXIf", b"acTL", b"tEXt", b"zTXt", b"iTXt"}  # text may hold EXIF
 
 
 def decode_plain(data: bytes) -> np.ndarray | None:
     """Return height x width x 3 pixels, or None if the file is unusual or damaged."""
     try:
         kind, width, height, depth, colour, _, _, interlaced = _HEADER.unpack_from(data, 8)
-        plain = kind == b"IHDR" and depth == 8 and colour in _MODES and not interlaced
-        if not plain or not 0 < width * height <= _MOST_PIXELS:
+        if kind != b"IHDR" or depth != 8 or colour not in _MODES or interlaced:
             return None
-        at, parts = 8, []
+        check_pixels(width, height)
+        at = 33  # past the header
         while kind != b"IEND":
             size, kind = _CHUNK.unpack_from(data, at)
-            end = at + 8 + size
             if kind in _CHANGES_PIXELS:
                 return None
-            if zlib.crc32(data[at + 4 : end]) != int.from_bytes(data[end : end + 4]):
-                return None
-            if kind == b"IDAT":
-                parts.append(data[at + 8 : end])
-            at = end + 4
-        mode = _MODES[colour]
-        image = Image.frombytes(mode, (width, height), b"".join(parts), "zip", mode)
-    except (struct.error, ValueError):
+            at += size + 12
+        pixels = np.asarray(kornia_rs.io.decode_image_png_u8(data, (height, width), _MODES[colour]))
+    except Exception:  # kornia-rs raises the bare class
         return None
-    pixels = np.frombuffer(image.tobytes(), np.uint8).reshape(height, width, -1)
-    return pixels if mode == "RGB" else pixels.repeat(3, axis=2)
+    return pixels if colour else pixels.repeat(3, axis=2)

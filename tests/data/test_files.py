@@ -162,6 +162,26 @@ def test_a_changed_shard_is_indexed_again_and_nothing_is_written_beside_it(tmp_p
     assert os.listdir(tmp_path) == ["shard-000.tar"]
 
 
+def test_a_shard_that_shrinks_in_use_is_an_error(tmp_path):
+    batches = iter(Loader(write_shards(tmp_path, [40]), 10))
+    assert next(batches)["txt"][9] == b"sample 9"
+    assert next(batches)["txt"][9] == b"sample 19"
+    os.truncate(tmp_path / "shard-000.tar", 512)
+    with pytest.raises(ShardError, match=r"20\.txt from .*shard-000.tar: it was truncated"):
+        next(batches)
+
+
+@pytest.mark.parametrize(
+    "odd", [None, {"txt": b"", "jpg": b"1"}, {"cls": b"1", "txt": b""}, {"txt": b""}]
+)
+def test_every_way_of_reading_gives_the_same_samples(tmp_path, odd):
+    samples = [("é" * n + "k", {"txt": b"t" * n, "cls": b"%d" % n}) for n in range(9)]
+    samples[5] = ("odd", odd or samples[5][1])
+    source = DataSource(write_tar(tmp_path / "x.tar", samples))
+    loaded = [sample for batch in Loader(source, 3, collate_fn=list) for sample in batch]
+    assert list(map(content, loaded)) == list(map(content, source)) == samples
+
+
 def listing(data):
     with tempfile.TemporaryFile() as file:
         file.write(data)

@@ -1,5 +1,6 @@
 """Transforms, their randomness and their errors, with and without worker processes."""
 
+import gc
 import itertools
 import logging
 import os
@@ -100,6 +101,28 @@ def test_workers_outlive_the_thread_that_started_them(source):
     thread.start()
     thread.join()
     assert len(list(loader)) == 10
+
+
+def test_workers_never_finalize_their_parents_garbage(source, tmp_path):
+    class Cycle:
+        def __init__(self):
+            self.me = self
+
+        def __del__(self):
+            (tmp_path / f"finalized-{os.getpid()}").touch()
+
+    def epoch():
+        held = Cycle()
+        held.me = None
+        signal.signal(signal.SIGINT, lambda *_, held=held: None)  # as Ray Train leaves one
+        del held
+        os.register_at_fork(before=Cycle, after_in_child=lambda: [[] for _ in range(10**6)])
+        list(Loader(source, 20, transform=lambda _: gc.collect(), num_workers=1))
+        gc.collect()
+        return os.getpid()
+
+    (parent,) = on_ranks(1, epoch)
+    assert [path.name for path in tmp_path.glob("finalized-*")] == [f"finalized-{parent}"]
 
 
 def test_a_blocked_worker_dies_with_its_rank(source, tmp_path):

@@ -2,11 +2,13 @@
 
 import atexit
 import os
+import secrets
 import shutil
 import tempfile
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
+TURBOJPEG = ROOT / ".tools/conda/lib/libturbojpeg.so.0"
 
 
 def stay_on_this_machine():
@@ -22,6 +24,7 @@ def stay_on_this_machine():
         RAY_TMPDIR=home,
         RAY_WDS_CACHE=f"{home}/cache",
         PYTHONPATH=os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(ROOT)])),
+        RAY_AUTH_TOKEN=secrets.token_hex(32),
         RAY_USAGE_STATS_ENABLED="0",
         RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",
         GLOO_SOCKET_IFNAME="lo",

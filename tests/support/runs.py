@@ -43,3 +43,14 @@ class KillOnce:
             self.mark.touch()
             os.kill(os.getpid(), signal.SIGKILL)
         return nn.functional.cross_entropy(output, target)
+
+
+def loss_that_signs_in(output, target):
+    """Cross-entropy that leaves `~/rank-RANK-PID`, so that a benchmark can find the ranks."""
+    if not _signed_in:
+        _signed_in.append(Path.home() / f"rank-{torch.distributed.get_rank()}-{os.getpid()}")
+        _signed_in[0].touch()
+    return nn.functional.cross_entropy(output, target)
+
+
+_signed_in = []

@@ -14,6 +14,7 @@ from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
 from tests.support.isolation import ROOT
+from tests.support.processes import free_port
 
 
 class _Handler(BaseHTTPRequestHandler):
@@ -51,7 +52,7 @@ class _Handler(BaseHTTPRequestHandler):
 
 
 class HttpServer:
-    """Serves a folder. Each of `faults` ("cut", "stall", a status or None) meets one GET of a tar."""
+    """Serves a folder. Each of `faults` ("cut", "stall", a status, None) meets one tar's GET."""
 
     suffixes = (".tar", ".tgz")
 
@@ -107,7 +108,7 @@ class HttpServer:
 
 @functools.cache
 def find_rclone():
-    for path in (shutil.which("rclone", path=ROOT / ".tools/rclone/bin"), shutil.which("rclone")):
+    for path in (shutil.which("rclone", path=ROOT / ".tools/conda/bin"), shutil.which("rclone")):
         if (
             path
             and " s3 "
@@ -142,8 +143,7 @@ class S3Server(HttpServer):
             return reply.status, headers, reply.read()
 
     def __enter__(self):
-        with socket.create_server(("127.0.0.1", 0)) as spare:
-            self._port = spare.getsockname()[1]
+        self._port = free_port()
         options = f"--addr 127.0.0.1:{self._port} --auth-key test,not-a-real-secret"
         options += " --config /dev/null --dir-cache-time 0s --log-level ERROR"
         self._rclone = subprocess.Popen(

@@ -13,8 +13,9 @@ from torchvision import transforms as T
 from torchvision.transforms import functional as F
 
 from ray_wds import ConfigError, Loader, SampleError
-from ray_wds.vision import ImageClassification, geometry
+from ray_wds.vision import ImageClassification, geometry, turbojpeg
 from ray_wds.vision.picture import Picture
+from tests.support.isolation import TURBOJPEG
 from tests.support.shard_cases import encode
 from tests.support.shards import open_image, write_shards
 
@@ -27,6 +28,24 @@ JPEGS = [
     {"progressive": True},
     {"restart_marker_rows": 1},
 ]
+
+
+@pytest.fixture(autouse=True, params=["simplejpeg", "libturbojpeg"])
+def decoder(request, monkeypatch):
+    """Run every test with and without the optional library."""
+    wanted = request.param == "libturbojpeg"
+    if wanted and not TURBOJPEG.exists():
+        pytest.skip("libturbojpeg 3 is not installed; `make tools` installs it")
+    monkeypatch.setenv("RAY_WDS_TURBOJPEG", str(TURBOJPEG) if wanted else "off")
+    turbojpeg.library.cache_clear()
+    assert bool(turbojpeg.library()) == wanted
+
+
+def test_a_library_that_is_not_libturbojpeg_3_is_passed_over(monkeypatch):
+    monkeypatch.setenv("RAY_WDS_TURBOJPEG", "libm.so.6")
+    turbojpeg.library.cache_clear()
+    with pytest.warns(UserWarning, match="is not libturbojpeg 3"):
+        assert ImageClassification(train=True)(sample(PHOTO))[1] == 3
 
 
 def sample(image, fmt="JPEG", **options):
@@ -57,13 +76,16 @@ def test_imagenet_training_matches_torchvision(options):
 
 
 @pytest.mark.parametrize("options", JPEGS)
-def test_decoding_only_the_top_rows_is_exact_and_still_finds_truncation(options):
-    data = encode(PHOTO, **options)
-    whole = Picture(data).rows(PHOTO.height)
-    for rows in (1, 14, 15, 16, 17, 100, 223, 410):
-        assert (Picture(data).rows(rows)[:rows] == whole[:rows]).all()
+@pytest.mark.parametrize("mode", ["RGB", "L"])
+def test_decoding_only_a_box_is_exact_and_still_finds_truncation(options, mode):
+    data, rng = encode(PHOTO.resize((333, 251)).convert(mode), **options), random.Random(0)
+    whole = Picture(data).pixels()
+    edges = [(0, 0, 1, 1), (250, 332, 1, 1), (16, 16, 16, 16), (0, 15, 251, 2), (0, 0, 14, 333)]
+    for top, left, rows, columns in edges + [geometry.random_box(251, 333, rng) for _ in range(40)]:
+        part = Picture(data).pixels((top, left, rows, columns))
+        assert np.array_equal(part, whole[top : top + rows, left : left + columns])
         with pytest.raises(ValueError, match="truncated"):
-            Picture(data[:-3000]).rows(rows)
+            Picture(data[:-300]).pixels((top, left, rows, columns))
 
 
 def test_a_jpeg_with_harmless_junk_decodes_as_in_pillow():
@@ -74,15 +96,17 @@ def test_a_jpeg_with_harmless_junk_decodes_as_in_pillow():
         data[:20] + b"\0\0" + data[20:],
     ):
         for rows in (50, PHOTO.height):
-            assert (Picture(odd).rows(rows)[:rows] == np.asarray(open_image(odd))[:rows]).all()
+            expected = np.asarray(open_image(odd))[:rows, :99]
+            assert np.array_equal(Picture(odd).pixels((0, 0, rows, 99)), expected)
 
 
 @pytest.mark.parametrize("mode", ["RGB", "L"])
 def test_png_is_exact_and_its_damage_is_found(mode):
     data = encode(PHOTO.resize((301, 200)).convert(mode), "PNG")
-    assert (Picture(data).rows(200) == np.asarray(open_image(data))).all()
-    with pytest.raises(ValueError, match="truncated"):
-        Picture(data[: len(data) // 2])
+    assert (Picture(data).pixels() == np.asarray(open_image(data))).all()
+    for bad in (data[: len(data) // 2], data[:2000] + bytes(50) + data[2050:]):
+        with pytest.raises(ValueError, match="damaged or truncated"):
+            Picture(bad)
 
 
 @pytest.mark.parametrize("shape", [(375, 500), (40, 900)])
