@@ -1,0 +1,55 @@
+# Every target installs what it needs: Python packages in .venv, and programs in .tools.
+PYTHON ?= python3
+BIN := .venv/bin
+OLDEST_RAY := 2.51.2
+
+.PHONY: demo test test-oldest-ray lint tools bench bench-all
+
+demo: .venv/.demo
+	$(BIN)/ray-wds demo
+
+test: .venv/.dev
+	$(BIN)/pytest
+
+test-oldest-ray: .venv/.dev .tools/ray-$(OLDEST_RAY)
+	PYTHONPATH=$(CURDIR)/.tools/ray-$(OLDEST_RAY) $(BIN)/pytest -m core \
+		tests/launch/test_adapter.py tests/launch/test_ray_contract.py \
+		tests/launch/test_trainer.py tests/launch/test_tune.py
+
+lint: .venv/.dev
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# The S3 server for the tests, and the JPEG library that the image path uses if it is there.
+tools: .tools/conda/.done
+
+bench: .venv/.dev .tools/peers
+	.tools/peers/bin/python -m benchmarks.loaders
+
+bench-all: bench
+	$(foreach name,overhead scale fetching sweep faults fashion_mnist,$(BIN)/python -m benchmarks.$(name) &&) true
+
+$(BIN)/pip:
+	$(PYTHON) -m venv .venv
+
+.venv/.demo .venv/.dev: .venv/.%: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install --quiet --editable '.[$*]'
+	touch $@
+
+.tools/ray-$(OLDEST_RAY): | $(BIN)/pip
+	$(BIN)/pip install --quiet --no-deps --target $@ ray==$(OLDEST_RAY)
+
+.tools/conda/.done:
+	micromamba create --quiet --yes --prefix $(CURDIR)/$(@D) --channel conda-forge rclone 'libjpeg-turbo>=3.1'
+	touch $@
+
+# The peers get an environment of their own, which sees the project's so that torch is shared.
+.tools/peers: | .venv/.dev
+	$(BIN)/python -m venv $@
+	$(BIN)/python -c "import site; print(f'import site; site.addsitedir({site.getsitepackages()[0]!r})')" \
+		> "$$($@/bin/python -c 'import site; print(site.getsitepackages()[0])')/project.pth"
+	$@/bin/pip install --quiet scikit-image matplotlib
+	-$@/bin/pip install --quiet litdata
+	-$@/bin/pip install --quiet nvidia-dali-cuda130
