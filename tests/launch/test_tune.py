@@ -69,9 +69,11 @@ def test_pbt_clones_the_source_and_puts_the_mutations_in_force(sweep, images, tm
     assert results(clone)[1]["step"] == 8 + 6
 
     by_hand = config | mutated | {"resume_from": checkpoints(source.path)[0]}
-    on_ranks(2, lambda: train_loop(by_hand | {"storage_path": tmp_path, "name": "by-hand"}))
-    assert_same_weights(checkpoints(clone.path)[1], tmp_path / "by-hand")
-    assert load(checkpoints(clone.path)[1])["optimizer"]["param_groups"][0]["momentum"] == 0.5
+    by_hand |= {"storage_path": tmp_path, "name": "by-hand"}
+    expected = on_ranks(2, lambda: train_loop(by_hand))[0]
+    for name in ("lr", "train_loss", "val_loss"):
+        assert results(clone)[1][name] == expected[name]
+    assert load(clone.checkpoint)["optimizer"]["param_groups"][0]["momentum"] == 0.5
 
 
 def test_restore_max_failures_and_resume_end_with_an_unbroken_runs_weights(sweep, images, tmp_path):

@@ -1,0 +1,100 @@
+"""The commands that train, as a user runs them."""
+
+import os
+import re
+import signal
+import subprocess
+import sys
+
+import psutil
+
+from tests.support.processes import flags, is_alive, python, wait_until
+from tests.support.runs import checkpoints, load
+
+RAY_WDS = ("-m", "ray_wds")
+
+
+def test_the_demo_learns_calmly_and_leaves_the_home_alone(tmp_path):
+    (home := tmp_path / "home").mkdir()
+    ours = ("RAY_USAGE", "RAY_ENABLE", "RAY_AUTH", "RAY_DEDUP", "RAY_WDS", "GLOO", "CUDA")
+    bare = {name: value for name, value in os.environ.items() if not name.startswith(ours)}
+    # A proxy that is not there keeps Ray's cloud lookup on this machine, should it ever run.
+    bare |= {
+        "HOME": str(home),
+        "http_proxy": "http://127.0.0.1:9",
+        "no_proxy": "127.0.0.1,localhost",
+    }
+    done = python(*RAY_WDS, "demo", cwd=tmp_path, env=bare)
+    *_, finished, where = done.stdout.splitlines()
+    assert float(re.search(r"val_acc (\S+)", finished)[1]) >= 0.95
+    assert load(where.removeprefix("Checkpoint: "))["metrics"]["val_samples"] == 360
+    assert [line for line in done.stderr.splitlines() if not line.startswith("epoch ")] == []
+    assert list(home.iterdir()) == []
+
+
+def test_more_gpus_than_the_cluster_has(cluster, images, tmp_path):
+    words = [*flags(images), "--use-gpu", "--num-workers", 3]
+    env = os.environ | {"RAY_ADDRESS": cluster.address}
+    done = python(*RAY_WDS, "train", *words, cwd=tmp_path, env=env, check=False)
+    assert done.returncode == 1
+    assert done.stderr.startswith("error: The workers need 3 GPUs, but the cluster has 2")
+    assert "Traceback" not in done.stderr
+
+
+def interrupted(command, when, folder):
+    """Press Ctrl-C once `when()` holds, and return the output and the processes there were."""
+    process = subprocess.Popen(
+        [sys.executable, *command],
+        cwd=folder,
+        text=True,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        process_group=0,
+    )
+    try:
+        wait_until(lambda: when() or process.poll() is not None, timeout=200)
+        children = [child.pid for child in psutil.Process(process.pid).children(recursive=True)]
+        os.killpg(process.pid, signal.SIGINT)
+        return process.communicate(timeout=100)[0], children
+    finally:
+        process.kill()
+
+
+def test_as_a_torchrun_rank_ctrl_c_leaves_nothing_and_says_how_to_go_on(
+    images, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("RANK", "0")
+    monkeypatch.setenv("WORLD_SIZE", "1")
+    script = "import sys; sys.modules['ray'] = None; import ray_wds.__main__"  # Ray cannot load
+    config = images | {"steps_per_epoch": 10**9, "checkpoint_every_s": 0.2, "loader_workers": 2}
+    command = ["-c", script, "train", *flags(config)]
+    output, children = interrupted(command, lambda: list(tmp_path.glob("runs/*/*/*.pt")), tmp_path)
+    (folder,) = tmp_path.glob("runs/*")
+    assert output.splitlines()[-1].endswith(f"run the same command with --name {folder.name}")
+    assert "Traceback" not in output
+    assert len(children) == 2
+    assert not any(map(is_alive, children))
+
+
+def test_an_interrupted_sweep_continues_by_name_and_ranks_its_trials(cluster, images, tmp_path):
+    sweep = {
+        "search": "lr=grid:0.00001,0.003,0.01",
+        "trials": 1,
+        "scheduler": "random",
+        "epochs": 6,
+    }
+    place = {"name": "s", "address": cluster.address, "num_workers": 1, "num_cpus_per_worker": 2}
+    command = [
+        *RAY_WDS,
+        "tune",
+        "--no-use-gpu",
+        *flags(images | sweep | place | {"metric": "val_loss"}),
+    ]
+    output, _ = interrupted(command, lambda: list(tmp_path.glob("runs/s/*/*/*.pt")), tmp_path)
+    assert "run the same command with --name s" in output
+
+    *_, best, _, worst, where = python(*command, cwd=tmp_path).stdout.splitlines()
+    assert (best.split()[2], worst.split()[2:]) == ("6", ["6", "1e-05"])
+    score = load(where.removeprefix("Best checkpoint: "))["metrics"]["val_loss"]
+    assert f"{score:.4g}" == best.split()[1]
+    assert [len(checkpoints(trial)) >= 6 for trial in tmp_path.glob("runs/s/trial_*")] == [True] * 3

@@ -1,0 +1,101 @@
+"""Runs every example, and the README's code, on small data."""
+
+import os
+import re
+import site
+import subprocess
+import venv
+from pathlib import Path
+
+import pytest
+from PIL import Image
+
+from ray_wds import pack
+from tests.support.isolation import ROOT
+from tests.support.nodes import started_nodes, write_ray_command
+from tests.support.processes import flags, free_port, python
+from tests.support.runs import load
+from tests.support.shards import write_images
+
+
+@pytest.fixture(autouse=True)
+def in_scratch(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def test_the_readme(cluster, tmp_path):
+    for part, counts in {"train": [20, 3], "val": [5]}.items():
+        write_images(tmp_path / "data" / part, counts)
+    names = {}
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
+    for block in blocks:
+        exec(block, names)
+    assert load(names["result"].checkpoint)["metrics"]["val_samples"] == 5
+    assert names["images"].shape[1:] == (3, 224, 224)
+
+
+@pytest.mark.parametrize("name", ["tune_asha", "tune_pbt"])
+def test_sweeps(cluster, images, name):
+    example = __import__(f"examples.{name}", fromlist=["main"])
+    best = example.main(images["train_shards"], images["val_shards"], trials=1, epochs=2)
+    assert load(best.checkpoint)["metrics"]["epoch"] == 2
+
+
+def test_the_old_style_function(cluster):
+    from examples import tune_old_style
+
+    analysis = tune_old_style.main()
+    assert analysis.best_config == {"lr": 0.3}
+    assert os.listdir(analysis.best_checkpoint.path) == ["checkpoint"]
+
+
+def test_imagenet_over_http(cluster, http, tmp_path):
+    from ray.train import ScalingConfig
+
+    from examples import imagenet_over_http
+
+    train, val = (http.remote(write_images(http.root / part, [3, 2])) for part in ("train", "val"))
+    http.faults = ["cut", 503]
+    small = {"max_steps": 1, "global_batch_size": 4, "image_size": 32, "loader_workers": 1}
+    result = imagenet_over_http.main(train, val, str(tmp_path), ScalingConfig(), **small)
+    assert result.metrics["val_samples"] == 5
+    assert len(http.fetched()) == 4 + 2
+
+
+def test_cifar10_under_torchrun(images):
+    launch = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
+    script = [ROOT / "examples/cifar10_torchrun.py", images["val_shards"], images["val_shards"], 1]
+    done = python(*launch, f"--master-port={free_port()}", *script)
+    assert done.stdout.count("best val_acc so far") == done.stderr.count("sync_bn is skipped") == 1
+    assert load("runs/cifar10")["metrics"]["samples_seen"] == 23
+
+
+def test_image_and_text():
+    from examples import image_text
+
+    colours = ["red", "green", "blue", "yellow"] * 8
+    pack(({"jpg": Image.new("RGB", (40, 40), c), "txt": f"a {c} wall"} for c in colours), "data")
+    first, rest = image_text.main("data", epochs=2), image_text.main("data", epochs=8)
+    assert (len(first), len(rest)) == (2, 6)
+    assert rest[-1] < first[0]
+
+
+def test_a_job_brings_the_package_to_a_head_and_a_worker(images, tmp_path):
+    # An environment with the project's dependencies, but without the project.
+    venv.create(tmp_path / "env", symlinks=True)
+    (packages,) = tmp_path.glob("env/lib/*/site-packages")
+    for entry in Path(site.getsitepackages()[0]).iterdir():
+        if "ray_wds" not in entry.name:
+            (packages / entry.name).symlink_to(entry)
+    ray = write_ray_command(tmp_path / "env/bin")
+    env = os.environ | {"PATH": f"{tmp_path}/env/bin:{os.environ['PATH']}", "PYTHONPATH": ""}
+    assert subprocess.run(
+        ["python", "-c", "import ray_wds"], env=env, capture_output=True
+    ).returncode
+
+    with started_nodes(ray, env) as dashboard:
+        config = images | {"num_workers": 2, "storage_path": tmp_path, "name": "job"}
+        command = [ROOT / "examples/cluster_job.sh", dashboard, "--no-use-gpu", *flags(config)]
+        done = subprocess.run(command, env=env, capture_output=True, text=True)
+    assert "Finished at epoch 1, step 8" in done.stdout, done.stdout + done.stderr
+    assert load(tmp_path / "job")["metrics"]["val_samples"] == 23

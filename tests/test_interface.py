@@ -1,0 +1,80 @@
+"""The public names, each of which is a promise to every later release."""
+
+import dataclasses
+import inspect
+
+import pytest
+
+import ray_wds
+import ray_wds.vision
+from tests.support.processes import python
+
+PUBLIC = {
+    "CheckpointError": None,
+    "ConfigError": None,
+    "SampleError": None,
+    "ShardError": None,
+    "DataSource": "shards cache_dir cache_size counts timeout_s retries",
+    "DistributedTrainableCreator": (
+        "func use_gpu num_workers num_cpus_per_worker backend timeout_s scaling_config"
+    ),
+    "ImageClassification": "preset train size mean std image_field label_field num_classes",
+    "Loader": (
+        "source batch_size global_batch_size shuffle seed transform collate_fn drop_last "
+        "num_workers device on_error max_skip_share shuffle_window streams resampled "
+        "steps_per_epoch rank world_size"
+    ),
+    "TrainConfig": (
+        "train_shards val_shards preset image_size image_field label_field transform "
+        "val_transform collate_fn model num_classes loss sync_bn amp find_unused_parameters epochs "
+        "max_steps batch_size global_batch_size grad_accum_steps optimizer lr momentum "
+        "weight_decay clip_grad lr_schedule warmup_epochs lr_milestones lr_gamma seed val_steps "
+        "val_every_steps checkpoint_every_steps checkpoint_every_s keep_checkpoints resume_from "
+        "init_from storage_path name trackers log_every_s loader_workers shuffle shuffle_window "
+        "streams drop_last resampled steps_per_epoch on_error max_skip_share cache_dir cache_size "
+        "counts timeout_s retries num_workers num_cpus_per_worker use_gpu"
+    ),
+    "build_model": "model num_classes",
+    "decode": "sample allow_pickle",
+    "distributed_checkpoint_dir": "step disable",
+    "is_distributed_trainable": "",
+    "pack": "samples folder prefix max_samples max_size shuffle seed classes",
+    "report": "metrics checkpoint more",
+    "train_loop": "config",
+}
+
+
+def attributes(thing):
+    return {name for name in dir(thing) if not name.startswith("_")}
+
+
+def test_the_names():
+    assert sorted(ray_wds.__all__ + ray_wds.vision.__all__) == sorted(PUBLIC)
+
+
+@pytest.mark.parametrize("name", PUBLIC)
+def test_their_arguments(name):
+    thing = getattr(ray_wds, name, None) or getattr(ray_wds.vision, name)
+    assert thing.__doc__
+    if PUBLIC[name] is not None:
+        assert " ".join(inspect.signature(thing).parameters) == PUBLIC[name]
+
+
+def test_their_attributes(images):
+    loader = ray_wds.Loader(images["train_shards"])
+    assert " ".join(sorted(attributes(loader))) == (
+        "close epoch global_batch_size is_stand_in load_state_dict rank sampler set_epoch "
+        "skipped_samples source state_dict world_size"
+    )
+    assert attributes(loader.source) == attributes(ray_wds.vision.ImageClassification()) == set()
+    keys = {key.name for key in dataclasses.fields(ray_wds.TrainConfig)}
+    assert attributes(ray_wds.TrainConfig) - keys == {"from_dict", "to_dict"}
+
+
+def test_reading_shards_loads_neither_torch_nor_ray(images):
+    python(
+        "-c",
+        "import sys, ray_wds\n"
+        f"ray_wds.decode(ray_wds.DataSource({images['train_shards']!r})[0]), ray_wds.train_loop\n"
+        "assert not {'torch', 'ray'} & set(sys.modules)",
+    )
