@@ -1,0 +1,68 @@
+"""One contender in a process of its own, which runs a round each time it reads a line."""
+
+import contextlib
+import json
+import os
+import sys
+import time
+import warnings
+
+import psutil
+import torch
+
+from benchmarks.contenders import BATCH, CONTENDERS, WORKS
+
+ROUND_S = 1.0
+
+
+def tree() -> list[psutil.Process]:
+    return [psutil.Process(), *psutil.Process().children(recursive=True)]
+
+
+def cpu_seconds() -> float:
+    total = time.process_time() + sum(os.times()[2:4])
+    for process in tree()[1:]:
+        with contextlib.suppress(psutil.Error):
+            total += sum(process.cpu_times()[:4])
+    return total
+
+
+def memory_mb() -> float:
+    """Return the tree's own memory. Libraries' pages are left out, as other lanes share them."""
+    total = 0
+    for process in tree():
+        with contextlib.suppress(OSError), open(f"/proc/{process.pid}/smaps_rollup") as file:
+            total += sum(
+                int(row.split()[1]) for row in file if row.startswith(("Pss_Anon", "Pss_Shmem"))
+            )
+    return total * 1024 / 1e6
+
+
+def main(work_name: str, contender: str) -> None:
+    answers, _ = os.fdopen(os.dup(1), "w", buffering=1), os.dup2(2, 1)
+    warnings.simplefilter("ignore")
+    work = WORKS[work_name][0]
+    if not work.workers and contender != "Ray Data":  # which is several processes by nature
+        os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
+    torch.set_num_threads(1)
+    epoch, peak = CONTENDERS[contender](work), 0.0
+    for number, (data, labels) in enumerate(epoch()):  # warms up, and checks the output
+        if work.preset:
+            side = 224 if work.preset == "imagenet" else 32
+            assert (data.shape, data.dtype) == ((BATCH, 3, side, side), torch.float32)
+            assert labels.dtype == torch.int64
+            assert data.abs().max() < 2.7
+        else:
+            assert (len(data), type(data[0])) == (BATCH, bytes)
+        peak = max(peak, memory_mb()) if number < 16 or number % 16 == 0 else peak
+    print(json.dumps(peak), file=answers)
+    for _ in sys.stdin:
+        samples, cpu, start = 0, cpu_seconds(), time.perf_counter()
+        while time.perf_counter() - start < ROUND_S:
+            samples += sum(len(data) for data, _ in epoch())
+        wall = time.perf_counter() - start
+        print(json.dumps([1e6 * (cpu_seconds() - cpu) / samples, samples / wall]), file=answers)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
