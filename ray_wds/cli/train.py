@@ -5,19 +5,13 @@ from dataclasses import dataclass
 
 from ray_wds.cli.flags import parse_with_config
 from ray_wds.cli.output import say
+from ray_wds.launch.cluster_options import ClusterOptions
 from ray_wds.training.config import TrainConfig
 
 
 @dataclass(frozen=True, kw_only=True)
-class Options:
+class Options(ClusterOptions):
     """Train a model from shards. It starts Ray, joins a cluster, or runs as a torchrun rank."""
-
-    address: str | None = None
-    """Ray cluster to join; by default RAY_ADDRESS, or else Ray starts on this machine."""
-    backend: str | None = None
-    """torch's backend; by default nccl on GPUs, and otherwise gloo."""
-    max_failures: int = 0
-    """How often Ray restarts the workers from the last checkpoint; -1 for always."""
 
 
 def main(arguments: list[str]) -> None:
@@ -28,7 +22,7 @@ def run(options: Options, config: TrainConfig) -> None:
     from ray_wds.launch.jobs import train
 
     try:
-        outcome = train(config, options.address, options.backend, options.max_failures)
+        outcome = train(config, options)
     except KeyboardInterrupt:
         if os.environ.get("RANK", "0") == "0":
             say(f"Interrupted. To continue, run the same command with --name {config.name}")

@@ -3,13 +3,13 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from ray_wds.cli import train
 from ray_wds.cli.flags import parse_with_config
 from ray_wds.cli.output import say, table
+from ray_wds.launch.cluster_options import ClusterOptions
 
 
 @dataclass(frozen=True, kw_only=True)
-class Options(train.Options):
+class Options(ClusterOptions):
     """Sweep training settings. Running again under the same --name continues the sweep."""
 
     search: tuple[str, ...] = ()
@@ -28,9 +28,9 @@ def main(arguments: list[str]) -> int:
     options, config = parse_with_config(Options, "tune", arguments)
     from ray_wds.launch.sweeps import Sweep
 
-    own = {name: getattr(options, name) for name in Options.__dataclass_fields__}
+    own = {name: getattr(options, name) for name in Options.__annotations__}
     try:
-        trials = Sweep(config=config, **own).run()
+        trials = Sweep(config=config, cluster=options, **own).run()
     except KeyboardInterrupt:
         say(f"Interrupted. To continue, run the same command with --name {config.name}")
         raise

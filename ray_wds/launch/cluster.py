@@ -10,6 +10,7 @@ from dataclasses import dataclass
 
 from ray_wds.data.errors import ConfigError
 from ray_wds.data.scan import usable_cores
+from ray_wds.launch.cluster_options import ClusterOptions
 from ray_wds.training.config import TrainConfig
 from ray_wds.training.preflight import check_names, check_shards
 
@@ -42,11 +43,13 @@ class Workers:
 
 @contextlib.contextmanager
 def cluster_for(
-    config: TrainConfig, address: str | None, one_by_default: bool = False
+    config: TrainConfig, options: ClusterOptions, one_by_default: bool = False
 ) -> Iterator[Workers]:
     """Check the config, connect to Ray, and settle the workers that a run or a trial gets."""
-    address = address or os.environ.get("RAY_ADDRESS")
+    address = options.address or os.environ.get("RAY_ADDRESS")
     local = address in (None, "", "local")
+    if address and address.startswith("ray://"):
+        raise ConfigError("Ray Client addresses cannot train. Use `ray job submit`, or HEAD:6379.")
     check_names(config)
     check_shards(config, config.num_workers or 1, count=local)  # a cluster spreads its own scan
     for name, value in (_CALM | (_ON_THIS_MACHINE if local else {})).items():
@@ -72,7 +75,10 @@ def cluster_for(
         use_gpu = gpus > 0 if config.use_gpu is None else config.use_gpu
         count = config.num_workers or (gpus if use_gpu and gpus and not one_by_default else 1)
         workers = Workers(count=count, use_gpu=use_gpu, cpus_each=cpus_each, on_this_machine=local)
-        _check_capacity(workers)
+        if options.backend == "nccl" and not use_gpu:
+            raise ConfigError("The nccl backend needs GPUs. Pass --use-gpu, or use gloo.")
+        if local or not (options.wait_for_nodes or _may_grow()):
+            _check_capacity(workers, local)
         yield workers
 
 
@@ -83,14 +89,25 @@ def _keep_token_out_of_home() -> None:
     os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex(32))
 
 
-def _check_capacity(workers: Workers) -> None:
-    from ray_wds.launch.ray_private import most_available
+def _may_grow() -> bool:
+    """Ray labels a node with its group if an autoscaler or KubeRay started it."""
+    import ray
+
+    return any(node.get("Labels", {}).get("ray.io/node-group") for node in ray.nodes())
+
+
+def _check_capacity(workers: Workers, local: bool) -> None:
+    import ray
 
     needs = {"GPU": workers.count * workers.use_gpu, "CPU": workers.count * workers.cpus_each}
     for resource, needed in needs.items():
-        if needed > (most := most_available(resource)):
-            way_out = " or pass --no-use-gpu" if resource == "GPU" else ""
+        if needed > (there := ray.cluster_resources().get(resource, 0)):
             raise ConfigError(
-                f"The workers need {needed:g} {resource}s, but the cluster has {most:g} and cannot "
-                f"grow. Lower --num-workers{way_out}."
+                f"The workers need {needed:g} {resource}s, but the cluster has {there:g}. "
+                + (
+                    "Pass --no-use-gpu"
+                    if resource == "GPU" and not there
+                    else "Lower --num-workers"
+                )
+                + ("." if local else ", or pass --wait-for-nodes if it can grow.")
             )

@@ -59,6 +59,10 @@ class Folder:
         with self._errors("read"):
             return bool(self.filesystem.get_file_info(self.path).is_file)
 
+    def exists(self) -> bool:
+        with self._errors("read"):
+            return bool(self.filesystem.get_file_info(self.path).type != pafs.FileType.NotFound)
+
     def read(self) -> bytes:
         with self._errors("read"), self.filesystem.open_input_file(self.path) as file:
             return bytes(file.read())
@@ -101,7 +105,8 @@ class Folder:
 
     def keep_latest(self, count: int) -> None:
         with self._errors("write to"):
-            for old in self._checkpoints()[count:]:
+            whole = [each for each in self._checkpoints() if (each / FILE_NAME).is_file()]
+            for old in whole[count:]:
                 self.filesystem.delete_dir(old.path)
 
     def upload_changed(self, local: str, uploaded: dict[Path, tuple[int, int]]) -> None:

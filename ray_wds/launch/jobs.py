@@ -1,6 +1,5 @@
 """Runs `train_loop` for the command line: under a TorchTrainer, or here under torchrun."""
 
-import json
 import logging
 import os
 import tempfile
@@ -9,6 +8,7 @@ from typing import Any
 
 from ray_wds.data.errors import ConfigError
 from ray_wds.launch.cluster import cluster_for
+from ray_wds.launch.cluster_options import ClusterOptions
 from ray_wds.launch.folders import Folder
 from ray_wds.launch.loop import train_here, train_loop
 from ray_wds.training.config import TrainConfig
@@ -25,18 +25,16 @@ def under_torchrun() -> bool:
     return "RANK" in os.environ and "WORLD_SIZE" in os.environ
 
 
-def train(
-    config: TrainConfig, address: str | None, backend: str | None, max_failures: int = 0
-) -> Outcome | None:
+def train(config: TrainConfig, options: ClusterOptions) -> Outcome | None:
     """Train to the end. Under torchrun, only rank 0 gets the outcome."""
     folder = Folder.at(config.storage_path) / str(config.name)
     if not under_torchrun():
-        return _train_on_ray(config, folder, address, backend, max_failures)
-    if address or max_failures:
+        return _train_on_ray(config, folder, options)
+    if options.address or options.max_failures:
         raise ConfigError(
             "Under torchrun, --address and --max-failures do not apply; it has its own."
         )
-    metrics = train_here(config, backend)
+    metrics = train_here(config, options.backend)
     return Outcome(metrics, str(folder.latest_checkpoint())) if os.environ["RANK"] == "0" else None
 
 
@@ -57,11 +55,10 @@ def quiet_train_loop(config: dict[str, Any]) -> dict[str, Any]:
     return train_loop(config)
 
 
-def _train_on_ray(
-    config: TrainConfig, folder: Folder, address: str | None, backend: str | None, max_failures: int
-) -> Outcome:
+def _train_on_ray(config: TrainConfig, folder: Folder, options: ClusterOptions) -> Outcome:
+    backend = options.backend
     check_checkpoints(config, folder)
-    with cluster_for(config, address) as workers, tempfile.TemporaryDirectory() as scratch:
+    with cluster_for(config, options) as workers, tempfile.TemporaryDirectory() as scratch:
         import ray.train
         from ray.train.torch import TorchConfig, TorchTrainer
 
@@ -86,7 +83,7 @@ def _train_on_ray(
                 name=config.name,
                 storage_path=folder.path.removesuffix(f"/{config.name}"),
                 storage_filesystem=folder.filesystem,
-                failure_config=ray.train.FailureConfig(max_failures=max_failures),
+                failure_config=ray.train.FailureConfig(max_failures=options.max_failures),
                 checkpoint_config=ray.train.CheckpointConfig(num_to_keep=config.keep_checkpoints),
                 **quiet,
             ),
@@ -104,12 +101,10 @@ def _train_on_ray(
 
 
 def _drop_broken_snapshot(folder: Folder) -> None:
-    """A kill can leave Ray's list of checkpoints half written. The loop finds them without it."""
-    from ray_wds.launch.ray_private import SNAPSHOT_FILE
+    """Remove Ray's list of checkpoints where Ray would refuse it. The loop needs no list."""
+    from ray_wds.launch.ray_private import SNAPSHOT_FILE, snapshot_folders
 
-    snapshot = folder / SNAPSHOT_FILE
-    try:
-        if snapshot.is_file():
-            json.loads(snapshot.read())
-    except json.JSONDecodeError:
-        folder.filesystem.delete_file(snapshot.path)
+    if (snapshot := folder / SNAPSHOT_FILE).is_file():
+        names = snapshot_folders(snapshot.read())
+        if names is None or not all((folder / name).exists() for name in names):
+            folder.filesystem.delete_file(snapshot.path)

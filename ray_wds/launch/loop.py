@@ -46,7 +46,8 @@ def train_here(config: TrainConfig, backend: str | None = None) -> dict[str, Any
         try:
             return Run(config, host).train()
         except KeyboardInterrupt as interrupt:
-            interrupt.add_note(f"To continue, run it again with name={host.name!r}.")
+            if host.is_first:
+                interrupt.add_note(f"To continue, run it again with name={host.name!r}.")
             raise
         finally:
             host.upload_logs()

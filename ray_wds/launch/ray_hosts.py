@@ -23,9 +23,11 @@ class TrainHost(FolderHost):
         self._warning: Any = None
 
     def own_checkpoint(self) -> Stored | None:
-        if registered := ray.train.get_checkpoint():
-            return self._stored(Folder.at(registered), own=True, registered=True)
-        return super().own_checkpoint()  # written without Ray, or just before Ray was killed
+        # Ray may not know the folder's latest: written without Ray, or just before a kill.
+        latest, registered = self.folder.latest_checkpoint(), ray.train.get_checkpoint()
+        if latest is None:
+            return None
+        return self._stored(latest, True, registered is not None and registered.path == latest.path)
 
     def report(self, report: Report) -> None:
         def publish(checkpoint: ray.train.Checkpoint, name: str) -> ray.train.Checkpoint:

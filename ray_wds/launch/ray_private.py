@@ -2,7 +2,7 @@
 
 import contextlib
 import importlib
-import math
+import json
 import os
 import tempfile
 from collections.abc import Callable, Iterator
@@ -87,10 +87,10 @@ def without_cloud_lookup() -> Iterator[None]:
             services.start_api_server = start  # type: ignore[attr-defined]
 
 
-def most_available(resource: str) -> float:
-    """Return how much of a resource the cluster has, or can get by autoscaling."""
-    now = float(ray.cluster_resources().get(resource, 0))
-    config = _find("ray._private.state", "state").get_cluster_config()
-    groups = [g for g in getattr(config, "node_group_configs", ()) if g.resources.get(resource)]
-    counts = [math.inf if group.max_count < 0 else group.max_count for group in groups]
-    return max(now, sum(g.resources[resource] * n for g, n in zip(groups, counts, strict=True)))
+def snapshot_folders(snapshot: bytes) -> list[str] | None:
+    """Return the checkpoint folders that Ray Train's list names, or None if a kill cut it short."""
+    try:
+        content = json.loads(snapshot)
+    except ValueError:
+        return None
+    return [entry["checkpoint_dir_name"] for entry in content.get("checkpoint_results", ())]

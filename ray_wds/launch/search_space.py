@@ -25,6 +25,13 @@ class Dimension:
             return (tune.lograndint if self.form == "log" else tune.randint)(low, high + 1)
         return (tune.loguniform if self.form == "log" else tune.uniform)(low, high)
 
+    def mutation(self) -> Any:
+        """PBT moves along a list, but scales what comes from a range, even past its ends."""
+        return self.values if self.form in ("choice", "grid") else self.domain()
+
+    def clip(self, value: Any) -> Any:
+        return min(max(value, min(self.values)), max(self.values))
+
 
 def parse_space(words: tuple[str, ...], config: TrainConfig) -> dict[str, Dimension]:
     """Read the words, and check each value as part of `config`."""
@@ -39,8 +46,8 @@ def parse_space(words: tuple[str, ...], config: TrainConfig) -> dict[str, Dimens
             space[key] = _dimension(text, kinds[key])
         except (KeyError, ValueError):
             raise ConfigError(f"Cannot read {word!r} as a search. Write {FORMS}.") from None
-        for value in space[key].values:
-            dataclasses.replace(config, **{key: value})
+        values = space[key].values
+        values[:] = (getattr(dataclasses.replace(config, **{key: value}), key) for value in values)
     return space
 
 

@@ -6,13 +6,14 @@ import logging
 import math
 import os
 import signal
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, Literal
 
 from ray_wds.data.environment import environment
 from ray_wds.data.errors import ConfigError, unknown
 from ray_wds.launch.cluster import cluster_for
+from ray_wds.launch.cluster_options import ClusterOptions
 from ray_wds.launch.folders import Folder
 from ray_wds.launch.jobs import check_checkpoints, quiet_train_loop
 from ray_wds.launch.search_space import Dimension, parse_space
@@ -22,6 +23,8 @@ from ray_wds.training.preflight import check_names
 log = logging.getLogger(__name__)
 
 _METRICS = ("val_acc", "val_loss", "train_acc", "train_loss", "samples_per_s")
+# These may hold credentials, and Tune writes a trial's config to storage.
+_LOCATIONS = ("train_shards", "val_shards", "counts", "resume_from", "init_from", "storage_path")
 _MUTABLE = ("lr", "momentum", "weight_decay", "batch_size", "global_batch_size", "clip_grad")
 
 
@@ -43,9 +46,7 @@ class Sweep:
     scheduler: Literal["random", "asha", "pbt"]
     metric: str
     time_budget_s: float | None
-    max_failures: int
-    address: str | None
-    backend: str | None
+    cluster: ClusterOptions
 
     @property
     def mode(self) -> str:
@@ -58,14 +59,18 @@ class Sweep:
         check_checkpoints(config, folder)
         largest = {key: max(space[key].values) for key in space.keys() & {"num_workers", "use_gpu"}}
         os.environ.setdefault("TUNE_WARN_EXCESSIVE_EXPERIMENT_CHECKPOINT_SYNC_THRESHOLD_S", "0")
-        with cluster_for(dataclasses.replace(config, **largest), self.address, True) as workers:
+        with cluster_for(dataclasses.replace(config, **largest), self.cluster, True) as workers:
             from ray import tune
 
             from ray_wds.launch.tune.creator import DistributedTrainableCreator
 
             logging.getLogger("ray.tune").setLevel(logging.CRITICAL)
             trainable = DistributedTrainableCreator(
-                _trial_loop, workers.use_gpu, workers.count, workers.cpus_each, self.backend
+                _trial_loop({k: v for k, v in config.to_dict().items() if k in _LOCATIONS}),
+                workers.use_gpu,
+                workers.count,
+                workers.cpus_each,
+                self.cluster.backend,
             )
             if tune.Tuner.can_restore(folder.path, folder.filesystem):
                 log.info("Continuing the sweep in %s, with the settings it began with.", folder)
@@ -104,11 +109,15 @@ class Sweep:
         if self.scheduler == "asha":  # a trial ends by itself, so max_t only bounds the rungs
             scheduler = tune.schedulers.ASHAScheduler(max_t=1 << 20, reduction_factor=2)
         elif self.scheduler == "pbt":
-            mutations = {k: d.values if d.form == "grid" else d.domain() for k, d in space.items()}
             scheduler = tune.schedulers.PopulationBasedTraining(
-                "training_iteration", perturbation_interval=1, hyperparam_mutations=mutations
+                "training_iteration",
+                perturbation_interval=1,
+                hyperparam_mutations={key: each.mutation() for key, each in space.items()},
+                custom_explore_fn=lambda new: new | {k: d.clip(new[k]) for k, d in space.items()},
             )
-        fixed = {k: list(v) if isinstance(v, tuple) else v for k, v in config.to_dict().items()}
+        fixed = {key: value for key, value in config.to_dict().items() if key not in _LOCATIONS}
+        if self.time_budget_s:  # a trial is ranked, and can be stopped, only when it reports
+            fixed.setdefault("checkpoint_every_s", min(600, self.time_budget_s / 10))
         return tune.Tuner(
             trainable,
             param_space=fixed | {key: dimension.domain() for key, dimension in space.items()},
@@ -125,7 +134,7 @@ class Sweep:
                 name=config.name,
                 storage_path=folder.path.removesuffix(f"/{config.name}"),
                 storage_filesystem=folder.filesystem,
-                failure_config=tune.FailureConfig(max_failures=self.max_failures),
+                failure_config=tune.FailureConfig(max_failures=self.cluster.max_failures),
                 checkpoint_config=tune.CheckpointConfig(
                     config.keep_checkpoints, self.metric, self.mode
                 ),
@@ -175,9 +184,12 @@ def _passing_on_ctrl_c() -> Iterator[None]:
         raise KeyboardInterrupt
 
 
-def _trial_loop(config: dict[str, Any]) -> None:
-    logging.getLogger("ray_wds").setLevel(logging.WARNING)  # the driver says which trial is where
-    quiet_train_loop(config)
+def _trial_loop(locations: dict[str, Any]) -> Callable[[dict[str, Any]], None]:
+    def trial(config: dict[str, Any]) -> None:
+        logging.getLogger("ray_wds").setLevel(logging.WARNING)  # the driver tells of progress
+        quiet_train_loop(locations | config)
+
+    return trial
 
 
 def _progress(metric: str) -> Any:

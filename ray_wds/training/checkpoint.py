@@ -47,12 +47,14 @@ class Stored:
     def _content(self) -> dict[str, Any]:
         try:
             # torch.load does not look at the checksums that torch.save wrote.
-            if bad := zipfile.ZipFile(io.BytesIO(self.data)).testzip():
+            if self.data.startswith(b"PK") and (
+                bad := zipfile.ZipFile(io.BytesIO(self.data)).testzip()
+            ):
                 raise ValueError(f"the checksum of {bad} is wrong")
             content = torch.load(io.BytesIO(self.data), map_location="cpu", weights_only=True)
         except Exception as error:
             raise CheckpointError(
-                f"{self.origin} is damaged, or not a checkpoint ({str(error).splitlines()[0]}). "
+                f"{self.origin} is damaged, or not a checkpoint ({_first_line(error)}). "
                 "Move it away to continue from the one before, or use another name."
             ) from None
         if not isinstance(content, dict):
@@ -65,6 +67,10 @@ class Stored:
                 f"{FORMAT}. Upgrade ray_wds."
             )
         return content
+
+
+def _first_line(error: Exception) -> str:
+    return str(error).partition("\n")[0] or type(error).__name__
 
 
 def write(path: str, parts: dict[str, Any]) -> None:
@@ -97,7 +103,9 @@ def summarize(found: dict[str, str]) -> str:
 
 def load_weights(model: nn.Module, stored: Stored) -> None:
     """Load weights alone. A last layer of another size, for other classes, starts fresh."""
-    weights, mine = stored.weights(), model.state_dict()
+    mine = model.state_dict()
+    counters = {name: mine[name] for name in mine if name.endswith("num_batches_tracked")}
+    weights = {**counters, **stored.weights()}  # older files lack BatchNorm's counters
     found = differences(model, weights)
     last = next(reversed(dict(model.named_parameters()))).rpartition(".")[0]
     head = {name for name in mine if name.rpartition(".")[0] == last and name in weights}

@@ -7,6 +7,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import MISSING, dataclass, field
 from typing import Any
 
+import numpy as np
+
 from ray_wds.data.errors import ConfigError, check_count, unknown
 from ray_wds.data.locations import redact
 from ray_wds.data.patterns import Shards, absolute, absolute_patterns
@@ -163,6 +165,8 @@ def plain_values(config: TrainConfig) -> dict[str, Any]:
 
 
 def _plain(value: Any) -> Any:
+    if isinstance(value, np.generic):  # which torch.load would refuse
+        return _plain(value.item())
     if isinstance(value, str):
         return redact(value)
     if value is None or isinstance(value, int | float):
@@ -194,7 +198,12 @@ def _checked(key: dataclasses.Field[Any], value: Any) -> Any:
         if not isinstance(value, str | os.PathLike):
             raise ConfigError(f"{name} must be a path or a URL, not {value!r}.")
         return absolute(os.fspath(value))
-    if name in ("trackers", "lr_milestones"):
+    if name == "lr_milestones":
+        try:
+            return tuple(map(float, np.atleast_1d(value)))
+        except (TypeError, ValueError):
+            raise ConfigError(f"lr_milestones must be numbers of epochs, not {value!r}.") from None
+    if name == "trackers":
         return tuple(value) if isinstance(value, list | tuple) else (value,)
     if name == "amp" and isinstance(value, bool):
         return "bf16" if value else None

@@ -10,15 +10,19 @@ def planned_epochs(config: TrainConfig) -> float:
 
 
 def lr_factor(
-    config: TrainConfig, samples_seen: int, global_batch: int, epoch_samples: int
+    config: TrainConfig, step: int, samples_seen: int, global_batch: int, epoch_samples: int
 ) -> float:
-    """Return the share of the peak rate for the step that follows `samples_seen`."""
+    """Return the share of the peak rate for the step that follows `step` and `samples_seen`.
+
+    Where a length is set in steps, it stays that many steps when the batch size has changed.
+    """
+    if config.steps_per_epoch:
+        samples_seen = step * global_batch
     warmup = config.warmup_epochs * epoch_samples
     if samples_seen < warmup:
         return min(1.0, (samples_seen + global_batch) / warmup)
-    total = min(
-        planned_epochs(config) * epoch_samples, (config.max_steps or math.inf) * global_batch
-    )
+    steps_left = (config.max_steps or math.inf) - step
+    total = min(planned_epochs(config) * epoch_samples, samples_seen + steps_left * global_batch)
     if config.lr_schedule == "cosine":
         done = min(1.0, (samples_seen - warmup) / max(1, total - warmup))
         return (1 + math.cos(math.pi * done)) / 2

@@ -37,10 +37,11 @@ class Optimizer:
         options: dict[str, Any] = {name: offered[name] for name in offered if name in accepted}
         if any(each.kind is each.VAR_KEYWORD for each in accepted.values()):
             options["lr"] = config.lr
-        if device.type == "cuda" and factory in _BUILT_IN.values():
-            options["fused"] = True  # which also spares the fp16 scaler a sync on every step
+        if device.type == "cuda" and config.amp == "fp16" and factory in _BUILT_IN.values():
+            options["fused"] = True  # which spares the loss scaler a sync on every step
         self.inner = factory([p for p in model.parameters() if p.requires_grad], **options)
         self._peaks = [float(group["lr"]) for group in self.inner.param_groups]
+        self._start_momentum()
 
     @property
     def lr(self) -> float:
@@ -69,3 +70,12 @@ class Optimizer:
         settings = [*self.inner.defaults, "params"]
         merged = [old | {key: new[key] for key in settings if key in new} for old, new in groups]
         self.inner.load_state_dict({"state": state["state"], "param_groups": merged})
+        self._start_momentum()
+
+    def _start_momentum(self) -> None:
+        """Fused SGD leaves new momentum buffers unset if the scaler skips their first step."""
+        for group in self.inner.param_groups if isinstance(self.inner, torch.optim.SGD) else ():
+            for parameter in group["params"] if group["fused"] and group["momentum"] else ():
+                state = self.inner.state[parameter]
+                if state.get("momentum_buffer") is None:
+                    state["momentum_buffer"] = torch.zeros_like(parameter)

@@ -101,7 +101,9 @@ class Run:
         skipped = loader.skipped_samples
         for batch in meter.timed(loader):
             good, planned = loader._latest
-            factor = lr_factor(config, progress.samples_seen, progress.global_batch, epoch_samples)
+            factor = lr_factor(
+                config, progress.step, progress.samples_seen, progress.global_batch, epoch_samples
+            )
             self.learner.optimizer.scale_lr(factor)
             self.learner.step(progress.step, batch, good, planned, meter.tally)
             progress.step += 1
@@ -133,6 +135,7 @@ class Run:
         if not self.learner.is_finite():
             raise self._diverged("The weights are")
         if validate or (self.host.ranks_trials and not progress.scores):
+            progress.scores = {}
             if self.config.val_shards:
                 progress.scores = evaluate(self.learner, self.val_loader, self.group)
             progress.scored_step = progress.step

@@ -8,8 +8,9 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from ray_wds import DataSource, decode
+from ray_wds import DataSource, TrainConfig, decode
 from ray_wds.cli.main import COMMANDS, main
+from ray_wds.launch.search_space import parse_space
 from tests.support.processes import flags, python
 from tests.support.shard_cases import labelled, photo
 from tests.support.shards import write_shards, write_tar
@@ -172,3 +173,10 @@ def test_an_unknown_flag_gets_the_nearest(capsys):
     with pytest.raises(SystemExit):
         main(["train", "--train-shards", "x", "--epoch", "3"])
     assert "--epochs" in capsys.readouterr().err
+
+
+def test_pbt_stays_inside_the_search_space():
+    words = ("momentum=0.8:0.99", "batch-size=128,256", "lr=log:1e-3:1")
+    space = parse_space(words, TrainConfig(train_shards="x"))
+    assert (space["momentum"].clip(0.9 * 1.2), space["batch_size"].mutation()) == (0.99, [128, 256])
+    assert 1e-3 <= space["lr"].domain().sample() <= 1

@@ -50,9 +50,8 @@ def test_tune_builds_the_trial_from_our_mixin():
     )
 
 
-def test_the_snapshots_name_and_the_clusters_ceiling(cluster):
+def test_the_snapshots_name():
     assert CHECKPOINT_MANAGER_SNAPSHOT_FILENAME == ray_private.SNAPSHOT_FILE
-    assert (ray_private.most_available("GPU"), ray_private.most_available("CPU")) == (2, 4)
 
 
 def test_the_cloud_lookup_is_still_where_we_switch_it_off():

@@ -11,6 +11,7 @@ from ray.train.torch import TorchTrainer
 
 import ray_wds
 from ray_wds import ConfigError, distributed_checkpoint_dir, report, train_loop
+from ray_wds.launch.ray_private import SNAPSHOT_FILE, snapshot_folders
 from tests.support.processes import on_ranks
 from tests.support.runs import KillOnce, assert_same_weights, checkpoints
 
@@ -41,7 +42,11 @@ def test_a_killed_rank_is_restarted_and_the_weights_are_an_unbroken_runs(images,
     assert os.listdir(result.checkpoint.path) == ["checkpoint.pt"]
     rows = (tmp_path / "run/metrics.jsonl").read_text().splitlines()
     assert [json.loads(row)["step"] for row in rows] == [5, 8, 10, 15, 16, 20, 24]
-    assert len(checkpoints(tmp_path / "run")) == 7
+    stored = [path.parent.name for path in checkpoints(tmp_path / "run")]
+    assert len(stored) == 7
+    listed = snapshot_folders((tmp_path / "run" / SNAPSHOT_FILE).read_bytes())
+    assert stored[-1] in listed
+    assert set(listed) <= set(stored)
 
 
 def test_the_helpers_and_the_checks_on_an_elastic_trainer(images, tmp_path):
@@ -51,13 +56,14 @@ def test_the_helpers_and_the_checks_on_an_elastic_trainer(images, tmp_path):
             train_loop(images | {"num_workers": 5})
         with pytest.raises(ConfigError, match="workers run in another directory"):
             train_loop(images | {"train_shards": "data/train.tar"})
-        train_loop(images)
+        assert train_loop(images | {"epochs": 2})["step"] == 16
         with distributed_checkpoint_dir(step=0) as path:
             Path(path, f"from-{rank}").touch()
         report(in_adapter=ray_wds.is_distributed_trainable())
         assert not os.path.exists(path)
 
+    train_loop(images | {"storage_path": tmp_path, "name": "run"})  # its first epoch, without Ray
     result = fit(function, None, tmp_path, workers=(2, 2))
     assert result.metrics == {"in_adapter": False}
     assert os.listdir(result.checkpoint.path) == ["from-0"]
-    assert result.best_checkpoints[0][1]["step"] == 8
+    assert result.best_checkpoints[0][1]["step"] == 16

@@ -147,7 +147,17 @@ def test_a_torchvision_model_trains_and_sync_bn_is_skipped_with_a_notice(config,
 )
 def test_schedules(options, factors):
     config = TrainConfig(train_shards="x", epochs=10, **options)
-    assert {seen: lr_factor(config, seen, 10, 100) for seen in factors} == pytest.approx(factors)
+    assert {
+        seen: lr_factor(config, seen // 10, seen, 10, 100) for seen in factors
+    } == pytest.approx(factors)
+
+
+@pytest.mark.parametrize("length", [{"max_steps": 100}, {"epochs": 10, "steps_per_epoch": 10}])
+def test_a_schedule_set_in_steps_lasts_to_its_end_after_the_batch_shrinks(length):
+    config = TrainConfig(train_shards="x", lr_schedule="cosine", **length)
+    factors = [lr_factor(config, step, 50 * 20 + (step - 50) * 10, 10, 100) for step in (50, 99)]
+    assert factors[0] > 0.2
+    assert 0 < factors[1] < 0.01
 
 
 def test_steps_do_not_wait_for_the_device(config, monkeypatch):

@@ -5,11 +5,12 @@ import random
 import shutil
 import time
 
+import numpy as np
 import psutil
 import pytest
 import torch
 
-from ray_wds import CheckpointError, train_loop
+from ray_wds import CheckpointError, build_model, train_loop
 from tests.support.processes import Ranks, on_ranks, wait_until
 from tests.support.runs import assert_same_weights, checkpoints, load
 from tests.support.shards import write_images
@@ -117,6 +118,27 @@ def test_the_configs_settings_win_over_the_checkpoints(config, tmp_path):
     result = train_loop(config | changes | {"max_steps": 3, "global_batch_size": 20})
     assert changes.items() <= load(tmp_path / "run")["optimizer"]["param_groups"][0].items()
     assert result["samples_seen"] == 13 + 13 + 20
+
+
+def test_old_scores_and_numpy_values_do_not_reach_later_checkpoints(config, tmp_path):
+    config |= {"lr_schedule": "multistep", "lr_milestones": np.arange(1, 3)}
+    train_loop(config | {"epochs": 2})
+    assert "val_acc" not in train_loop(config | {"epochs": 3, "val_shards": None})
+    assert load(tmp_path / "run")["metrics"]["lr"] == pytest.approx(1e-4)
+
+
+def test_an_empty_checkpoint_folder_is_not_one_of_those_kept(config, tmp_path):
+    (tmp_path / "run/checkpoint_000009999").mkdir(parents=True)
+    train_loop(config | {"keep_checkpoints": 1})
+    assert len(checkpoints(tmp_path / "run")) == 1
+
+
+def test_init_from_takes_an_old_bare_state_dict(config, tmp_path):
+    weights = build_model("small_cnn", 3).state_dict()
+    weights = {name: value for name, value in weights.items() if "num_batches" not in name}
+    torch.save(weights, tmp_path / "old.pth", _use_new_zipfile_serialization=False)
+    train_loop(config | {"model": "small_cnn", "init_from": tmp_path / "old.pth", "lr": 0})
+    assert torch.equal(load(tmp_path / "run")["model"]["0.weight"], weights["0.weight"])
 
 
 def flip_a_weight(path):
