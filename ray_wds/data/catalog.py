@@ -103,6 +103,8 @@ class Catalog:
         shard = (opener or self.opener).open(self.urls[number], counted=counted, urgent=urgent)
         if self._counts is not None and shard.summary.samples != self._counts[number]:
             shard.close()
+            if not shard.summary.in_place:  # it may be a cut transfer, so the next run fetches anew
+                self.opener.cache.discard(self.opener.key(self.urls[number]))
             raise self.wrong_count(number, shard.summary.samples, int(self._counts[number]))
         return shard
 

@@ -187,13 +187,18 @@ def _locator(index_url: str, base: str | None) -> Callable[[str], str]:
 
     def resolve(name: str, folder: str) -> str:
         kind = scheme(name)
-        if not kind and not name.startswith("/") and home != "pipe":
+        if (
+            not kind
+            and not name.startswith("/")
+            and home != "pipe"
+            and (not home or "::" not in name)
+        ):
             joined = f"{folder}/{name}"
             return (
                 os.path.normpath(joined) if "./" in name and not scheme(folder) else joined + query
             )
         if not home and kind in ("", "file"):
-            return name.removeprefix("file://")
+            return os.path.join("/", name.removeprefix("file://"))
         if (
             kind != "pipe"
             and "::" not in name.rpartition("]")[2]

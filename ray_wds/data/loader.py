@@ -13,11 +13,11 @@ from ray_wds.data import settings, state
 from ray_wds.data.batching import Batcher
 from ray_wds.data.devices import Mover
 from ray_wds.data.errors import ConfigError, SampleError, check_count, unknown
-from ray_wds.data.order import Order
+from ray_wds.data.order import Order, OrderSettings
 from ray_wds.data.patterns import Shards
 from ray_wds.data.pipeline import Pipeline
 from ray_wds.data.plan import Step, exact_steps, resampled_steps
-from ray_wds.data.schedule import Cursor, Schedule
+from ray_wds.data.schedule import Cursor
 from ray_wds.data.shard import Sample
 from ray_wds.data.skips import Skips
 from ray_wds.data.source import DataSource
@@ -90,31 +90,22 @@ class Loader:
         if resampled and not steps_per_epoch:
             raise ConfigError("resampled=True never runs out, so it needs steps_per_epoch.")
         self.source = source if isinstance(source, DataSource) else DataSource(source)
-        self.rank, self.world_size = settings.find_rank(rank, world_size)
-        self.global_batch_size = settings.global_batch(
-            batch_size, global_batch_size, self.world_size
-        )
         self.is_stand_in = False
-
         self._catalog, self._resampled = self.source._catalog, resampled
-        self._schedule = Schedule(
-            total=0 if resampled else len(self.source),
-            global_batch=self.global_batch_size,
-            world_size=self.world_size,
+        self._request = settings.Request(
+            batch_size=batch_size,
+            global_batch_size=global_batch_size,
             drop_last=drop_last,
-            steps_per_epoch=steps_per_epoch and int(steps_per_epoch),
-        )
-        if not resampled:
-            settings.check_enough(self._schedule, self._catalog)
-        self._settings = settings.choose_order(
-            self._catalog,
+            steps_per_epoch=steps_per_epoch,
             shuffle=shuffle,
             seed=seed,
             streams=streams,
             window=shuffle_window,
-            world_size=self.world_size,
             resampled=resampled,
         )
+        self._follows_job = rank is None and world_size is None
+        self._restored = False
+        self._take_place(*settings.find_rank(rank, world_size))
         self._batcher = Batcher(transform, collate_fn, skip=on_error == "skip")
         self._mover = None if device is None else Mover(torch.device(device))
         self._skips = Skips(max_skip_share)
@@ -123,10 +114,10 @@ class Loader:
         self._iteration: object | None = None  # the one that is under way
         self._latest = (0, 0)  # good samples in the latest batch, and its size over all ranks
         self._good: Step | None = None
-        self._restored = self._cache_checked = False
 
     def __len__(self) -> int:
         """The steps of a whole epoch, the same on every rank."""
+        self._follow_job()
         return self._schedule.steps
 
     @property
@@ -152,15 +143,15 @@ class Loader:
 
     def state_dict(self) -> dict[str, Any]:
         """Return the position after the batches handed out: plain values, alike on all ranks."""
+        self._follow_job()
         return state.dump(self._identity, self._settings, self._cursor)
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Continue from a state, at any world size and batch size. Its seed and order win."""
+        self._follow_job()
         restored, cursor = state.parse(state_dict, self._identity)
         self._restored = True
-        if restored != self._settings:
-            self._settings, self._cache_checked = restored, False
-            vars(self).pop("_order", None)
+        self._use_order(restored)
         self._move_to(self._schedule.settle(cursor))
 
     def close(self) -> None:
@@ -172,14 +163,14 @@ class Loader:
     def __iter__(self) -> Iterator[Any]:
         if self._iteration is not None:
             self.close()
+        self._follow_job()
         if self._settings.shuffle and self._cursor.step - self._start.step > 1:
             warnings.warn(
                 f"Epoch {self.epoch} was left after {self._cursor.step} batches, and now repeats "
                 "them in the same order. For short epochs that carry on, use steps_per_epoch.",
                 stacklevel=2,
             )
-        if not self._schedule.steps_per_epoch:
-            self._skips.restart()
+        self._skips.restart(carries_on=bool(self._schedule.steps_per_epoch))
         self._cursor = self._start
         self._iteration = this = object()
         try:
@@ -229,6 +220,24 @@ class Loader:
             shards=len(self._catalog.urls),
             samples=None if self._resampled else self._schedule.total,
         )
+
+    def _take_place(self, rank: int, world_size: int) -> None:
+        self._schedule = self._request.schedule(self._catalog, world_size)
+        self.rank, self.world_size = rank, world_size
+        self.global_batch_size = self._schedule.global_batch
+        if not self._restored:
+            self._use_order(self._request.order(self._catalog, world_size))
+
+    def _follow_job(self) -> None:
+        """Take the job's ranks if it began after us, as under Lightning or after unpickling."""
+        place = self._follows_job and self._iteration is None and settings.place_in_job()
+        if place and place != (self.rank, self.world_size):
+            self._take_place(*place)
+            self._start = self._schedule.settle(self._start)
+
+    def _use_order(self, order: OrderSettings) -> None:
+        self._settings, self._cache_checked = order, False
+        vars(self).pop("_order", None)
 
     def _move_to(self, cursor: Cursor) -> None:
         if self._iteration is not None:

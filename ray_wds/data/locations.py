@@ -2,12 +2,13 @@
 
 import hashlib
 import re
+import shlex
 from urllib.parse import unquote
 
 PIPE = "pipe:"
 _SCHEME = re.compile(r"([a-z][a-z0-9+.-]+)(?:://|::)", re.IGNORECASE)
 # A secret key may hold a slash, so "key:..." runs to the "@" unless it reads as host and port.
-_USERINFO = re.compile(r"(?<=://)(?:[^/@\s:\[]*:(?!\d+/)[^@\s]*|[^/@\s]*)@")
+_USERINFO = re.compile(r"(?<=://)(?:[^/@\s:\[]*:(?!\d+/)[^@\s]*|[^/@\s]*)@(?:[^/@\s]*@)*")
 _QUERY = re.compile(r"\?(?=[^\s/]*=)(?:(?!::)\S)*")
 _HTTP_QUERY = re.compile(r"(https?://[^\s?]*)\?(?:(?!::)\S)*")
 _SHARD_NAME = re.compile(r"\.(tar|tgz|tbz2?|txz|tzst)\b")
@@ -31,11 +32,16 @@ def redact(url: str) -> str:
     if not pipe:
         return _redact_urls(url)
     # Any argument may be a token, so only the program and the shard's name are shown.
-    words = [word.strip("'\"") for word in command.split()]
+    words = _words(command)
     program = next((word for word in words if "=" not in word), "")
-    names = [_redact_urls(word) for word in words if _SHARD_NAME.search(word)]
+    names = list(map(_redact_urls, shard_words(command)))
     shown = f"{program} {names[0]}" if names else f"{program} #{digest(url)[:8]}"
     return _redact_urls(before) + PIPE + shown
+
+
+def shard_words(command: str) -> list[str]:
+    """Return the words of a shell command that look like a shard's name."""
+    return [part for word in _words(command) for part in word.split() if _SHARD_NAME.search(part)]
 
 
 def scrub(text: str, url: str) -> str:
@@ -72,6 +78,13 @@ def file_name(url: str) -> str:
 def digest(text: str) -> str:
     """Return a short name for any text, safe for a file name and telling nothing of the text."""
     return hashlib.blake2b(text.encode(errors="surrogateescape"), digest_size=16).hexdigest()
+
+
+def _words(command: str) -> list[str]:
+    try:
+        return shlex.split(command)
+    except ValueError:
+        return []
 
 
 def _redact_urls(text: str) -> str:

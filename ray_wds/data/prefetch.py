@@ -31,14 +31,14 @@ class Prefetcher:
 
     def want(self, shards: Iterable[int]) -> None:
         """Fetch these shards, the first ones first, and give up all others."""
-        wanted = list(dict.fromkeys(shards))[:_MOST_CLAIMS]
-        unwanted = self._jobs.keys() - wanted
+        wanted = dict.fromkeys(shards)
+        unwanted = self._jobs.keys() - wanted.keys()
         if unwanted:  # which may make room for those that found none
             unwanted |= {n for n, (job, _) in self._jobs.items() if job.done() and not _ok(job)}
         for number in unwanted:
             self._drop(number)
         for number in wanted:
-            if number not in self._jobs:
+            if number not in self._jobs and len(self._jobs) < _MOST_CLAIMS:
                 self._start(number)
 
     def is_ready(self, shards: Iterable[int]) -> bool:
@@ -48,8 +48,10 @@ class Prefetcher:
         """Wait for shards, and return their cache keys, or None if the cache lacks one."""
         keys, cache = {}, self._catalog.opener.cache
         for number in dict.fromkeys(shards):
-            if number not in self._jobs:
-                return None
+            if number not in self._jobs:  # a window wider than the claims
+                self._catalog.open(number).close()
+                keys[number] = self._catalog.opener.key(self._catalog.urls[number])
+                continue
             staged = self._jobs[number][0].result()
             if staged is None or (staged.key and not cache.holds(staged.key)):
                 self._drop(number)  # the next `want` claims it once a reader has fetched it

@@ -64,8 +64,8 @@ class Reader:
             if len(self._open) >= self._most_open:
                 self._open.pop(next(iter(self._open))).close()
             all_stay_open = len(urls) <= self._most_open
-            if all_stay_open and shard.summary.index_bytes * len(urls) <= _INDEX_BUDGET_BYTES:
-                if mapped := MappedShard.if_it_pays(shard, shard.load_index()):
-                    self._mapped[number] = mapped
+            fits = all_stay_open and shard.summary.index_bytes * len(urls) <= _INDEX_BUDGET_BYTES
+            if fits and (mapped := MappedShard.if_it_pays(shard, shard.load_index())):
+                self._mapped[number] = mapped
             self._open[number] = shard
         return shard

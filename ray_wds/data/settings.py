@@ -2,6 +2,7 @@
 
 import os
 import warnings
+from dataclasses import dataclass
 
 import torch.distributed as dist
 
@@ -14,11 +15,52 @@ from ray_wds.data.sizes import format_size
 FETCHED_WINDOW = 4  # shards
 
 
-def find_rank(rank: int | None, world_size: int | None) -> tuple[int, int]:
+@dataclass(frozen=True, kw_only=True)
+class Request:
+    """The arguments of a loader whose meaning depends on the number of ranks."""
+
+    batch_size: int | None
+    global_batch_size: int | None
+    drop_last: bool
+    steps_per_epoch: int | None
+    shuffle: bool
+    seed: int
+    streams: int | None
+    window: int | None
+    resampled: bool
+
+    def schedule(self, catalog: Catalog, world_size: int) -> Schedule:
+        schedule = Schedule(
+            global_batch=global_batch(self.batch_size, self.global_batch_size, world_size),
+            total=0 if self.resampled else int(catalog.ends[-1]),
+            world_size=world_size,
+            drop_last=self.drop_last,
+            steps_per_epoch=self.steps_per_epoch and int(self.steps_per_epoch),
+        )
+        if not self.resampled:
+            check_enough(schedule, catalog)
+        return schedule
+
+    def order(self, catalog: Catalog, world_size: int) -> OrderSettings:
+        everything = catalog.in_place and not self.resampled
+        window = self.window or (len(catalog.urls) if everything else FETCHED_WINDOW)
+        return OrderSettings(
+            shuffle=bool(self.shuffle),
+            seed=int(self.seed),
+            streams=int(self.streams or (1 if everything else world_size)),
+            window=min(int(window), len(catalog.urls)) if self.shuffle else 1,
+        )
+
+
+def place_in_job() -> tuple[int, int] | None:
+    """Return the rank and world size of torch.distributed's job, if there is one."""
     if dist.is_available() and dist.is_initialized():
-        found = dist.get_rank(), dist.get_world_size()
-    else:
-        found = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
+        return dist.get_rank(), dist.get_world_size()
+    return None
+
+
+def find_rank(rank: int | None, world_size: int | None) -> tuple[int, int]:
+    found = place_in_job() or (int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1)))
     check_count("rank", rank, least=0)
     check_count("world_size", world_size)
     world_size = int(world_size or found[1])
@@ -57,27 +99,6 @@ def check_enough(schedule: Schedule, catalog: Catalog) -> None:
             f"{have}, under one global batch of {schedule.global_batch:,}, so drop_last=True "
             "leaves no step. Lower the batch size or keep the last step."
         )
-
-
-def choose_order(
-    catalog: Catalog,
-    *,
-    shuffle: bool,
-    seed: int,
-    streams: int | None,
-    window: int | None,
-    world_size: int,
-    resampled: bool,
-) -> OrderSettings:
-    everything = catalog.in_place and not resampled
-    if window is None:
-        window = len(catalog.urls) if everything else FETCHED_WINDOW
-    return OrderSettings(
-        shuffle=bool(shuffle),
-        seed=int(seed),
-        streams=int(streams or (1 if everything else world_size)),
-        window=min(int(window), len(catalog.urls)) if shuffle else 1,
-    )
 
 
 def check_cache(

@@ -16,8 +16,10 @@ class Skips:
         self._max_share = max_share
         self._seen = self._skipped = 0
 
-    def restart(self) -> None:
-        self._seen = self._skipped = 0
+    def restart(self, carries_on: bool) -> None:
+        """Begin an epoch. Short ones that carry on through the data are judged together."""
+        if not carries_on or self._seen >= _JUDGED_OVER:
+            self._seen = self._skipped = 0
 
     def record(self, seen: int, reasons: list[str]) -> None:
         self._seen += seen

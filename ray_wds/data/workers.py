@@ -45,6 +45,7 @@ class WorkerPool:
         self._workers = [_Worker() for _ in range(size)]
         self._unanswered: deque[tuple[_Worker, int]] = deque()
         self._sent = 0
+        _flush_output()  # or each worker would print it again
         forked, closed = threading.Event(), threading.Event()
         self.close = weakref.finalize(self, _stop, self._workers, closed, os.getpid())
         failures: list[BaseException] = []
@@ -136,8 +137,14 @@ def _answer(pipe: Connection, slot: Slot, work: Callable[[Any], Any], task: Any)
             pickled = pickle.dumps(RuntimeError(f"{type(error).__name__}: {error}"))
         pipe.send((None, pickled, "\n" + traceback.format_exc()))
     else:
-        sys.stdout.flush()  # workers are killed, so nothing would flush a transform's prints
+        _flush_output()  # workers are killed, so nothing would flush a transform's prints
         pipe.send((layout, None, None))
+
+
+def _flush_output() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        with contextlib.suppress(AttributeError, OSError, ValueError):
+            stream.flush()
 
 
 def _die_with(parent: int) -> None:

@@ -96,6 +96,15 @@ def test_an_epoch_over_ten_times_the_cache_stays_within_it(http, cache, workers)
     assert len(http.fetched()) <= 55
 
 
+def test_a_very_wide_window_still_uses_the_workers(http, cache):
+    options = {"shuffle": True, "shuffle_window": 90, "num_workers": 1}
+    loader = Loader(
+        DataSource(serve(http, [2] * 90), cache), 90, transform=lambda _: os.getpid(), **options
+    )
+    assert os.getpid() not in {int(batch[0]) for batch in loader}
+    assert len(http.fetched()) == 90
+
+
 def test_compressed_local_shards_stay_within_the_limit(tmp_path, cache):
     write_shards(tmp_path, [10] * 20, lambda n: {"bin": bytes(4000)})
     for path in tmp_path.glob("*.tar"):

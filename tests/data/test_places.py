@@ -169,7 +169,6 @@ def test_no_secret_reaches_a_log_an_error_a_sample_or_a_state(http, caplog):
             shown += traceback.format_exception(caught.value, limit=0)
     assert "HUSH" not in caplog.text + "".join(shown)
     assert http.requests[0][2]["Authorization"] == "Basic bWU6SFVTSA=="
-    assert redact("s3://key:se/cret@bucket/a.tar?region=x") == "s3://bucket/a.tar"
 
 
 def test_pipes_are_checked_and_retried(tmp_path):
@@ -207,6 +206,43 @@ def test_a_fetched_index_runs_no_command_and_reads_no_local_file(http, entry, mo
     with pytest.raises(ShardError, match="which an index may not do"):
         DataSource(f"{http.url}/i.json")[0]
     assert os.listdir(http.root) == ["i.json"]
+
+
+def test_a_local_index_runs_no_command_either(tmp_path):
+    entry = {"url": f"file://pipe:touch {tmp_path}/ran", "nsamples": 1}
+    (tmp_path / "i.json").write_text(json.dumps({"shardlist": [entry]}))
+    with pytest.raises(ShardError, match="No such file"):
+        DataSource(tmp_path / "i.json")[0]
+    assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.parametrize(
+    ("url", "shown"),
+    [
+        ("https://me@corp.com:p@ss@host/a@b.tar", "https://host/a@b.tar"),
+        ("s3://key:se/cret@bucket/a.tar?region=x", "s3://bucket/a.tar"),
+        ("pipe:A='Bearer x' curl -H 'K: y' 'https://h/0.tar?s=z'", "pipe:curl https://h/0.tar"),
+    ],
+)
+def test_how_locations_are_shown(url, shown):
+    assert redact(url) == shown
+
+
+def test_a_relative_command_reads_its_own_folders_shard(tmp_path, monkeypatch):
+    for count in (2, 3):
+        write_shards(tmp_path / str(count), [count])
+        monkeypatch.chdir(tmp_path / str(count))
+        assert keys(DataSource("pipe:cat shard-000.tar")) == list(range(count))
+
+
+def test_a_cut_that_only_the_count_shows_does_not_stay_in_the_cache(tmp_path):
+    write_shards(tmp_path, [3])
+    (tmp_path / "length").write_text("2048")
+    command = f"pipe:head -c $(cat {tmp_path}/length) {tmp_path}/shard-000.tar"
+    with pytest.raises(ShardError, match="holds 2 samples"):
+        keys(DataSource(command, counts={"shard-000.tar": 3}))
+    (tmp_path / "length").write_text("99999")
+    assert keys(DataSource(command, counts={"shard-000.tar": 3})) == [0, 1, 2]
 
 
 def test_fetched_order_survives_another_world_size(http):

@@ -7,6 +7,7 @@ import os
 import pickle
 import random
 import signal
+import sys
 import threading
 import time
 
@@ -153,6 +154,23 @@ def test_a_loader_pickles_with_its_position(source):
 def test_rank_comes_from_torch_distributed(source):
     firsts = on_ranks(2, lambda: next(iter(Loader(source, 2)))["__key__"])
     assert firsts == [["0", "1"], ["2", "3"]]
+
+
+def test_a_loader_made_before_the_job_follows_it(source):
+    early = Loader(source, 2)
+    results = on_ranks(2, lambda: (len(early), next(iter(early))["__key__"]))
+    assert results == [(10, ["0", "1"]), (10, ["2", "3"])]
+
+
+def test_workers_do_not_repeat_what_was_printed(source, tmp_path):
+    def run():
+        sys.stdout = open(tmp_path / "log", "w")  # noqa: SIM115
+        print("once")
+        list(Loader(source, 10, num_workers=2))
+        sys.stdout.close()
+
+    on_ranks(1, run)
+    assert (tmp_path / "log").read_text() == "once\n"
 
 
 def labels(tmp_path, count, bad):

@@ -145,3 +145,7 @@ def _translated() -> Iterator[None]:
         raise Passing(str(error)) from None
     except ValueError as error:
         raise Refused(str(error)) from None
+    except (Passing, Refused):
+        raise
+    except Exception as error:  # each of fsspec's backends has errors of its own
+        raise Passing(f"{type(error).__name__}: {error}") from None

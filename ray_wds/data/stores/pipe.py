@@ -10,8 +10,9 @@ import tempfile
 import zlib
 from collections.abc import Generator
 
-from ray_wds.data.locations import PIPE
+from ray_wds.data.locations import PIPE, shard_words
 from ray_wds.data.stores.base import CHANGED, Passing, Refused, Stat, Store
+from ray_wds.data.stores.local import stat_of
 
 _CANNOT_RUN = (126, 127)
 
@@ -20,7 +21,9 @@ class PipeStore(Store):
     _checksum = 0  # of the bytes handed out so far
 
     def stat(self) -> Stat:
-        return Stat(None, "")
+        """A command has no version, unless it names a local shard: `cat 0.tar` depends on where."""
+        paths = filter(os.path.isfile, shard_words(self.url[len(PIPE) :]))
+        return Stat(None, " ".join(os.path.abspath(p) + stat_of(os.stat(p)).version for p in paths))
 
     def read(self, offset: int, stat: Stat) -> Generator[bytes, None, None]:
         """A command cannot seek, so a later attempt runs it again and compares what it repeats."""
