@@ -192,7 +192,7 @@ def plain_read(work: Work):
         for path in shards(work.data):
             with open(path, "rb", buffering=0) as file:
                 for _ in range(SIZES[work.data] // 8 // BATCH):
-                    yield [b"" for _ in range(BATCH) if file.read(size)], None
+                    yield [file.read(size)[:0] for _ in range(BATCH)], None
 
     return epoch
 

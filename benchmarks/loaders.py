@@ -104,7 +104,8 @@ def main() -> None:
         )
     print("| Work | Loader | CPU µs a sample: median (range) | Times ours | Samples/s | Peak MB |")
     print("|---|---|---:|---:|---:|---:|")
-    table = {}
+    saved = DATA / "loaders.json"  # so that a run of some rows keeps the others for the chart
+    table = json.loads(saved.read_text()) if saved.exists() else {}
     for work in options.work:
         names = [n for n in WORKS[work][1] if n in ["ray_wds", *(options.only or [n])]]
         # Ray's processes are never idle, so Ray Data runs after the others have gone.
@@ -112,7 +113,7 @@ def main() -> None:
         table[work] |= race(work, [n for n in names if n == "Ray Data"], options.rounds)
         show(work, table[work])
     time_indexing(options.rounds)
-    (DATA / "loaders.json").write_text(json.dumps(table))
+    saved.write_text(json.dumps(table))
     if table.keys() == WORKS.keys():
         draw(table, DATA / "loaders.png")
         print(f"The chart is in {DATA / 'loaders.png'}")

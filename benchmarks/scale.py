@@ -23,13 +23,15 @@ def plan_first_batch(pattern: str) -> tuple[float, float]:
     return time.perf_counter() - start, (peak - before) / 1e6
 
 
-def long_run(pattern: str, epochs: int) -> list[tuple[int, float, int]]:
+def long_run(pattern: str, epochs: int) -> list[tuple[int, float, int, float]]:
     resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))
     loader, process, rows = Loader(DataSource(pattern), 64, shuffle=True), psutil.Process(), []
     for epoch in range(1, epochs + 1):
+        start = time.process_time()
         files = max(process.num_fds() for _ in loader)
+        cpu = 1e6 * (time.process_time() - start) / len(loader.source)
         if epoch in (1, epochs):
-            rows.append((epoch, process.memory_info().rss / 1e6, files))
+            rows.append((epoch, process.memory_info().rss / 1e6, files, cpu))
     return rows
 
 
@@ -49,8 +51,9 @@ def main() -> None:
     for shards in (1_000, 10_000):
         with tempfile.TemporaryDirectory() as folder:
             write_shards(folder, [10] * shards, padded(100))
-            for epoch, mb, files in on_ranks(1, lambda folder=folder: long_run(folder, 10))[0]:
-                print(f"{shards:,} shards, epoch {epoch}: {mb:.0f} MB resident, {files} open files")
+            for epoch, mb, files, cpu in on_ranks(1, lambda folder=folder: long_run(folder, 10))[0]:
+                used = f"{mb:.0f} MB resident, {files} open files, {cpu:.0f} µs a sample"
+                print(f"{shards:,} shards, epoch {epoch}: {used}")
 
 
 if __name__ == "__main__":

@@ -12,6 +12,7 @@ from ray_wds.data.decoding import bad_field, describe
 from ray_wds.data.errors import ConfigError, check_count, unknown
 from ray_wds.data.shard import Sample
 from ray_wds.vision import geometry
+from ray_wds.vision.buffers import empty_floats
 from ray_wds.vision.fields import IMAGE_FIELDS, find_image, read_label
 from ray_wds.vision.picture import Picture
 
@@ -91,7 +92,7 @@ class ImageClassification(BatchTransform):
         except ValueError as error:
             raise bad_field(sample, field, error) from error
         flip = self._train and self._preset != "plain" and bool(seed & 1)
-        return _Item(pixels, flip, label, sample)
+        return _Item(pixels[..., :3], flip, label, sample)
 
     def _crop(self, picture: Picture, seed: int) -> np.ndarray:
         size = self._size
@@ -132,8 +133,7 @@ class ImageClassification(BatchTransform):
         scale, shift = self._constants[images.device]
         if not images.is_cpu:
             return torch.addcmul(shift, images, scale), labels
-        # NumPy asks for huge pages, which makes a large batch's first touch several times cheaper.
-        result = torch.from_numpy(np.empty(images.shape, np.float32))
+        result = empty_floats(images.shape)
         count = max(1, _NORMALISED_AT_ONCE // images[0].numel())
         for floats, part in zip(result.split(count), images.split(count), strict=True):
             floats.copy_(part).mul_(scale).add_(shift)

@@ -1,4 +1,4 @@
-"""Crops and resizes that agree with torchvision's. Pixels are height x width x 3 bytes."""
+"""Crops and resizes that agree with torchvision's. Pixels are height x width x channels."""
 
 import math
 import random
@@ -52,11 +52,12 @@ def zoom_and_centre_crop(picture: Picture, size: Size) -> np.ndarray:
         pixels = _centre(picture.pixels(), (height, width))
         return _centre(resize(pixels, (short, long) if height <= width else (long, short)), size)
     zoomed = (short, long) if height <= width else (long, short)
-    # Only what the crop draws on is decoded, and the rest of the canvas is cut off again.
-    (top, bottom), (left, right) = map(_drawn_on, (height, width), zoomed, size)
-    canvas = np.empty((height, width, 3), np.uint8)
-    canvas[top:bottom, left:right] = picture.pixels((top, left, bottom - top, right - left))
-    return _centre(resize(canvas, zoomed), size)
+    # A resize is two passes. Each is run only on the rows or columns that the crop draws on.
+    top, bottom = _drawn_on(height, zoomed[0], size[0])
+    rows = resize(picture.pixels((top, 0, bottom - top, width)), (bottom - top, zoomed[1]))
+    columns = np.empty((height, size[1], rows.shape[2]), np.uint8)
+    columns[top:bottom] = _centre(rows, (bottom - top, size[1]))
+    return _centre(resize(columns, (zoomed[0], size[1])), size)
 
 
 def _drawn_on(side: int, zoomed: int, cropped: int) -> tuple[int, int]:
@@ -68,8 +69,8 @@ def _drawn_on(side: int, zoomed: int, cropped: int) -> tuple[int, int]:
 
 def padded_random_crop(pixels: np.ndarray, size: Size, seed: int) -> np.ndarray:
     """Pad with black, and crop at a place that `seed` picks."""
-    height, width, _ = pixels.shape
-    padded = np.zeros((height + 2 * PADDING, width + 2 * PADDING, 3), np.uint8)
+    height, width, channels = pixels.shape
+    padded = np.zeros((height + 2 * PADDING, width + 2 * PADDING, channels), np.uint8)
     padded[PADDING:-PADDING, PADDING:-PADDING] = pixels
     rest, top = divmod(seed, len(padded) - size[0] + 1)
     left = rest % (padded.shape[1] - size[1] + 1)

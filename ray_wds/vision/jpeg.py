@@ -42,7 +42,7 @@ def read_header(data: bytes) -> Header | None:
 
 
 def decode_rows(data: bytes, header: Header, rows: int) -> np.ndarray | None:
-    """Decode at least the top `rows` rows, or return None if libjpeg has any complaint.
+    """Decode at least the top `rows` rows as RGBX, or return None if libjpeg has any complaint.
 
     A JPEG that is told it is shorter decodes to the same pixels, and libjpeg then only skims the
     rest for the end marker. It reports the first thing amiss, so when that is the skimmed bytes,
@@ -53,14 +53,14 @@ def decode_rows(data: bytes, header: Header, rows: int) -> np.ndarray | None:
         at = header.height_at
         view = memoryview(data)
         shorter = b"".join((view[:at], rows.to_bytes(2), view[at + 2 :]))
-        pixels = np.empty((rows, header.width, 3), np.uint8)
+        pixels = np.empty((rows, header.width, 4), np.uint8)
         try:
-            return simplejpeg.decode_jpeg(shorter, buffer=pixels)
+            return simplejpeg.decode_jpeg(shorter, "RGBX", buffer=pixels)
         except ValueError as complaint:
             if _ONLY_UNREAD_ROWS.search(str(complaint)):
                 return pixels
     try:
-        return simplejpeg.decode_jpeg(data)
+        return simplejpeg.decode_jpeg(data, "RGBX")
     except ValueError:
         return None
 

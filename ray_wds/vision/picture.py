@@ -25,7 +25,10 @@ class Picture:
             self.height, self.width, _ = self._pixels.shape
 
     def pixels(self, box: Box | None = None) -> np.ndarray:
-        """Return the image, or a box of it, as height x width x 3 bytes."""
+        """Return the image, or a box of it, as height x width x channels bytes.
+
+        After red, green and blue there may be a byte of padding, with which resizing is faster.
+        """
         top, left, rows, columns = box or (0, 0, self.height, self.width)
         if not self._header:
             whole: np.ndarray | None = self._pixels

@@ -11,7 +11,7 @@ import numpy as np
 
 from ray_wds.vision.jpeg import Header
 
-_DECOMPRESS, _STOP_ON_WARNING, _RGB = 1, 0, 0  # from turbojpeg.h
+_DECOMPRESS, _STOP_ON_WARNING, _RGBX = 1, 0, 2  # from turbojpeg.h
 _BLOCK = 32  # a region must start on a block, and this is the widest
 _MARGIN = 2  # colour is interpolated from neighbouring pixels
 
@@ -57,7 +57,7 @@ def library() -> ctypes.CDLL | None:
 
 
 def decode_box(data: bytes, header: Header, box: tuple[int, int, int, int]) -> np.ndarray | None:
-    """Return the box's pixels, or None without the library or if it has any complaint."""
+    """Return the box's RGBX pixels, or None without the library or if it has any complaint."""
     turbo = library()
     # What lies below the box is never read, so only the end marker shows that the file is whole.
     if turbo is None or not header.height_at or not data.endswith(b"\xff\xd9"):
@@ -65,7 +65,7 @@ def decode_box(data: bytes, header: Header, box: tuple[int, int, int, int]) -> n
     top, left, rows, columns = box
     x = max(0, left - _MARGIN) // _BLOCK * _BLOCK
     width = min(header.width, max(left + columns + _MARGIN, x + _BLOCK)) - x
-    pixels = np.empty((rows, width, 3), np.uint8)
+    pixels = np.empty((rows, width, 4), np.uint8)
     if not (handle := turbo.tj3Init(_DECOMPRESS)):
         return None
     try:
@@ -73,7 +73,7 @@ def decode_box(data: bytes, header: Header, box: tuple[int, int, int, int]) -> n
             turbo.tj3Set(handle, _STOP_ON_WARNING, 1)
             or turbo.tj3DecompressHeader(handle, data, len(data))
             or turbo.tj3SetCroppingRegion(handle, _Region(x, top, width, rows))
-            or turbo.tj3Decompress8(handle, data, len(data), pixels.ctypes.data, 0, _RGB)
+            or turbo.tj3Decompress8(handle, data, len(data), pixels.ctypes.data, 0, _RGBX)
         )
     finally:
         turbo.tj3Destroy(handle)

@@ -52,6 +52,10 @@ def sample(image, fmt="JPEG", **options):
     return {"jpg": encode(image, fmt, **options), "cls": b"3"}
 
 
+def rgb(data, box=None):
+    return Picture(data).pixels(box)[..., :3]
+
+
 def error(ours, reference):
     return (ours - F.pil_to_tensor(reference)).abs().mean()
 
@@ -60,7 +64,9 @@ def error(ours, reference):
 def test_imagenet_evaluation_matches_torchvision(size):
     raw = sample(PHOTO.resize(size))
     reference = T.Compose([T.Resize(256), T.CenterCrop(224)])(open_image(raw["jpg"]))
-    assert error(ImageClassification("imagenet", **AS_PIXELS)(raw)[0], reference) < 0.5
+    ours = ImageClassification("imagenet", **AS_PIXELS)(raw)[0]
+    assert error(ours, reference) < 0.5
+    assert (ours - F.pil_to_tensor(reference)).abs().max() < 2.5  # the edges too
     normalised = F.normalize(F.to_tensor(reference), (0.485, 0.456, 0.406), (0.229, 0.224, 0.225))
     assert (ImageClassification("imagenet")(raw)[0] - normalised).abs().mean() < 0.5 / 255 / 0.22
 
@@ -79,13 +85,13 @@ def test_imagenet_training_matches_torchvision(options):
 @pytest.mark.parametrize("mode", ["RGB", "L"])
 def test_decoding_only_a_box_is_exact_and_still_finds_truncation(options, mode):
     data, rng = encode(PHOTO.resize((333, 251)).convert(mode), **options), random.Random(0)
-    whole = Picture(data).pixels()
+    whole = rgb(data)
     edges = [(0, 0, 1, 1), (250, 332, 1, 1), (16, 16, 16, 16), (0, 15, 251, 2), (0, 0, 14, 333)]
     for top, left, rows, columns in edges + [geometry.random_box(251, 333, rng) for _ in range(40)]:
-        part = Picture(data).pixels((top, left, rows, columns))
+        part = rgb(data, (top, left, rows, columns))
         assert np.array_equal(part, whole[top : top + rows, left : left + columns])
         with pytest.raises(ValueError, match="truncated"):
-            Picture(data[:-300]).pixels((top, left, rows, columns))
+            rgb(data[:-300], (top, left, rows, columns))
 
 
 def test_a_jpeg_with_harmless_junk_decodes_as_in_pillow():
@@ -97,13 +103,13 @@ def test_a_jpeg_with_harmless_junk_decodes_as_in_pillow():
     ):
         for rows in (50, PHOTO.height):
             expected = np.asarray(open_image(odd))[:rows, :99]
-            assert np.array_equal(Picture(odd).pixels((0, 0, rows, 99)), expected)
+            assert np.array_equal(rgb(odd, (0, 0, rows, 99)), expected)
 
 
 @pytest.mark.parametrize("mode", ["RGB", "L"])
 def test_png_is_exact_and_its_damage_is_found(mode):
     data = encode(PHOTO.resize((301, 200)).convert(mode), "PNG")
-    assert (Picture(data).pixels() == np.asarray(open_image(data))).all()
+    assert (rgb(data) == np.asarray(open_image(data))).all()
     for bad in (data[: len(data) // 2], data[:2000] + bytes(50) + data[2050:]):
         with pytest.raises(ValueError, match="damaged or truncated"):
             Picture(bad)
@@ -149,6 +155,16 @@ def test_batches_are_plain_tensors_whatever_the_workers(tmp_path):
     assert (on_device.device.type, on_device.dtype) == ("meta", torch.float32)
     with pytest.raises(ConfigError, match=r"differ in size.*Set size"):
         list(Loader(pattern, 3, transform=ImageClassification("plain")))
+
+
+def test_any_view_of_a_large_batch_keeps_its_memory_from_being_used_again(tmp_path):
+    pattern = write_shards(tmp_path, [48], lambda _: sample(PHOTO.resize((90, 70))))
+    views = [lambda x: x[3], lambda x: x.numpy()[1:], lambda x: x.detach(), lambda x: x[0].clone()]
+    loader = Loader(pattern, 8, transform=ImageClassification(train=True))
+    kept = []
+    for view, (images, _) in zip(views * 2, loader, strict=False):
+        kept.append((view(images), view(images.clone())))
+    assert all(np.array_equal(view, copy) for view, copy in kept)
 
 
 def test_plain_resizes_to_size():
