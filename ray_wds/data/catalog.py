@@ -26,7 +26,7 @@ class Catalog:
         self.opener = opener
         self._patterns, self._given = patterns, counts
         self._indexes: dict[int, declared.Declared] = {}  # by the number of their first shard
-        self._origins: list[str | None] = []  # who declared each count
+        self._origins = np.empty(0, object)  # who declared each count, or None
         self._counts: np.ndarray | None = None
         self._sizes = np.zeros(0, np.int64)
         self._scanned_packed = False
@@ -73,7 +73,7 @@ class Catalog:
             return False
         if any(not url.startswith("/") or url.endswith(PACKED_SUFFIXES) for url in self.urls):
             # A scan has seen the content, which counts for more than the name.
-            return bool(self._origins) and not any(self._origins)
+            return self._origins.size > 0 and not any(self._origins)
         try:
             with open(self.urls[0], "rb") as file:
                 return not is_compressed(file.read(BLOCK))
@@ -121,7 +121,7 @@ class Catalog:
         urls = self.urls
         counts = np.full(len(urls), _UNKNOWN, np.int64)
         self._sizes = np.zeros(len(urls), np.int64)
-        self._origins = [None] * len(urls)
+        self._origins = np.full(len(urls), None, object)
         if self._given is not False:
             self._fill_declared(counts)
         # A shard declared empty would never be opened, so a wrong zero would go unnoticed.
@@ -146,35 +146,31 @@ class Catalog:
         return counts
 
     def _fill_declared(self, counts: np.ndarray) -> None:
-        urls = self.urls
+        def fill(where: slice | list[int], facts: declared.Declared | declared.Match) -> None:
+            counts[where], self._sizes[where] = facts.counts, facts.sizes
+            self._origins[where] = facts.origin
+
         for first, index in self._indexes.items():
-            span = slice(first, first + len(index.names))
-            counts[span], self._sizes[span] = index.counts, index.sizes
-            self._origins[span] = [index.origin] * len(index.names)
+            fill(slice(first, first + len(index.names)), index)
         rest = np.flatnonzero(counts == _UNKNOWN).tolist()
         if self._given is True:
-            found = declared.discover((urls[i] for i in rest), self.opener.fetcher)
-            facts = [found.get(urls[i]) for i in rest]
+            matches = list(declared.discover(self.urls, rest, self.opener.fetcher))
         else:
-            facts = self._look_up_given([file_name(urls[i]) for i in rest])
-        known = [(i, *fact) for i, fact in zip(rest, facts, strict=True) if fact]
-        if known:
-            numbers, known_counts, sizes, origins = map(list, zip(*known, strict=True))
-            counts[numbers], self._sizes[numbers] = known_counts, sizes
-            for i, origin in zip(numbers, origins, strict=True):
-                self._origins[i] = origin
+            matches = [self._match_given(rest)]
+        for match in matches:
+            fill(match.numbers, match)
 
-    def _look_up_given(self, names: list[str]) -> list[tuple[int, int, str] | None]:
+    def _match_given(self, numbers: list[int]) -> declared.Match:
         if isinstance(self._given, str):
             given = declared.load(self._given, self.opener.fetcher)
         else:
             assert isinstance(self._given, Mapping)
             given = declared.from_mapping(self._given)
-        table = given.by_file_name()
-        facts = [(*table[name], given.origin) if name in table else None for name in names]
-        if names and not any(facts):
+        names = [file_name(self.urls[number]) for number in numbers]
+        match = given.match(numbers, names, file_name)
+        if names and not match.numbers:
             raise ConfigError(f"{given.origin} has no count for {names[0]} or any other shard.")
-        return facts
+        return match
 
     def check_present(self, numbers: Iterable[int]) -> None:
         """A range that is one too long should fail now, not at the end of a long scan."""

@@ -4,10 +4,11 @@ import json
 import os
 import re
 import warnings
-from collections.abc import Callable, Iterable, Mapping
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from ray_wds.data.errors import ShardError
 from ray_wds.data.fetch import Fetcher
@@ -22,6 +23,15 @@ _SAFE_SCHEMES = ("http", "https", "s3", "gs", "gcs")
 _MISSES_TO_GIVE_UP = 3
 
 
+class Match(NamedTuple):
+    """What one file declares of a data source's shards, which go by their numbers."""
+
+    numbers: list[int]
+    counts: list[int]
+    sizes: list[int]
+    origin: str
+
+
 @dataclass
 class Declared:
     """Shards' names or locations, with their counts and, where known, their sizes in bytes."""
@@ -32,22 +42,31 @@ class Declared:
     sizes: list[int] = field(default_factory=list)  # 0 where not known
 
     def add(self, name: Any, count: Any, size: Any = 0) -> None:
-        if isinstance(count, str) and count.isdigit():
-            count = int(count)
-        if not isinstance(name, str) or count != int(count) or not 0 <= count < 1 << 40:
-            raise ValueError(f"{count!r} is not a count of samples")
+        if not isinstance(name, str):
+            raise ValueError(f"{name!r} is not a shard's name")
+        self.counts.append(_count(count))
         self.names.append(name)
-        self.counts.append(int(count))
         self.sizes.append(int(size or 0))
 
-    def by_file_name(self) -> dict[str, tuple[int, int]]:
-        """Map file names to (count, size), leaving out names that stand for several shards."""
-        found: dict[str, tuple[int, int]] = {}
-        ambiguous = set()
-        for name, count, size in zip(self.names, self.counts, self.sizes, strict=True):
-            if found.setdefault(file_name(name), (count, size)) != (count, size):
-                ambiguous.add(file_name(name))
-        return {name: facts for name, facts in found.items() if name not in ambiguous}
+    def match(self, numbers: list[int], names: list[str], key: Callable[[str], str]) -> Match:
+        """Look shards up by file name. `key` makes a file name of a declared name."""
+        if names == self.names:  # the usual case, and seconds quicker for a million shards
+            return Match(numbers, self.counts, self.sizes, self.origin)
+        rows: dict[str, int] = {}
+        counts, sizes, ambiguous = self.counts, self.sizes, []
+        for row, name in enumerate(map(key, self.names)):
+            first = rows.setdefault(name, row)
+            if first != row and (counts[first], sizes[first]) != (counts[row], sizes[row]):
+                ambiguous.append(name)
+        for name in ambiguous:  # it stands for several shards
+            rows.pop(name, None)
+        found = list(map(rows.get, names))
+        return Match(
+            [number for number, row in zip(numbers, found, strict=True) if row is not None],
+            [counts[row] for row in found if row is not None],
+            [sizes[row] for row in found if row is not None],
+            self.origin,
+        )
 
 
 def from_mapping(counts: Mapping[str, int]) -> Declared:
@@ -67,24 +86,25 @@ def load(url: str, fetcher: Fetcher, *, locate: bool = False) -> Declared:
     return declared
 
 
-def discover(urls: Iterable[str], fetcher: Fetcher) -> dict[str, tuple[int, int, str]]:
-    """Look beside the shards for their counts. Return location -> (count, size, origin)."""
-    folders: dict[tuple[str, str], list[str]] = {}
-    for url in urls:
+def discover(urls: list[str], numbers: list[int], fetcher: Fetcher) -> Iterator[Match]:
+    """Look beside the shards with these numbers for their counts."""
+    folders: defaultdict[tuple[str, str], list[int]] = defaultdict(list)
+    for number in numbers:
+        url = urls[number]
         kind = scheme(url)
         path, query = split_query(url) if kind and "?" in url else (url, "")
         # A signature holds for one object, and a command is never altered and run.
         if kind != "pipe" and not (kind.startswith("http") and "?" in url):
-            folders.setdefault((path.rpartition("/")[0], query), []).append(url)
-    found: dict[str, tuple[int, int, str]] = {}
+            folders[path.rpartition("/")[0], query].append(number)
     misses = 0
-    for (folder, query), shards in folders.items():
-        here = _in_folder(folder, query, shards, fetcher) or _img2dataset(shards, query, fetcher)
-        found |= here
-        misses = 0 if here else misses + 1
+    for (folder, query), members in folders.items():
+        shards = [urls[number] for number in members]
+        found = _in_folder(folder, query, members, shards, fetcher)
+        found = found or _img2dataset(query, members, shards, fetcher)
+        yield from found
+        misses = 0 if found else misses + 1
         if misses == _MISSES_TO_GIVE_UP:
-            break
-    return found
+            return
 
 
 def write_wids(path: str, shards: Iterable[tuple[str, int, int]], **extra: Any) -> None:
@@ -102,8 +122,14 @@ def write_wids(path: str, shards: Iterable[tuple[str, int, int]], **extra: Any) 
 
 
 def _in_folder(
-    folder: str, query: str, shards: list[str], fetcher: Fetcher
-) -> dict[str, tuple[int, int, str]]:
+    folder: str, query: str, numbers: list[int], shards: list[str], fetcher: Fetcher
+) -> list[Match]:
+    prefix = redact(folder) + "/"
+
+    def name_here(entry: str) -> str:
+        """An entry in another folder is another shard, whatever its file name."""
+        return entry.removeprefix("./").removeprefix(prefix)
+
     for name in _BESIDE_SHARDS:
         url = f"{folder}/{name}{query}"
         if (data := fetcher.read_if_present(url, MAX_COUNTS_FILE_BYTES)) is None:
@@ -114,39 +140,39 @@ def _in_folder(
             if name != INDEX_NAME:  # many tools write an index.json of their own
                 warnings.warn(f"{error} The shards are scanned instead.", stacklevel=1)
             continue
-        # An entry in another folder is another shard, whatever its file name.
-        prefix = redact(folder) + "/"
-        known = {
-            name.removeprefix("./").removeprefix(prefix): (count, size, declared.origin)
-            for name, count, size in zip(
-                declared.names, declared.counts, declared.sizes, strict=True
-            )
-        }
-        if found := {url: facts for url in shards if (facts := known.get(file_name(url)))}:
-            return found
-    return {}
+        match = declared.match(numbers, list(map(file_name, shards)), name_here)
+        if match.numbers:
+            return [match]
+    return []
 
 
 def _img2dataset(
-    shards: list[str], query: str, fetcher: Fetcher
-) -> dict[str, tuple[int, int, str]]:
+    query: str, numbers: list[int], shards: list[str], fetcher: Fetcher
+) -> list[Match]:
     """img2dataset writes 00000_stats.json beside 00000.tar."""
 
-    def count(shard: str) -> tuple[int, int, str] | None:
-        if not (match := _NUMBERED.fullmatch(shard.removesuffix(query))):
+    def read(number: int, shard: str) -> Match | None:
+        if not (stem := _NUMBERED.fullmatch(shard.removesuffix(query))):
             return None
-        url = f"{match[1]}_stats.json{query}"
+        url = f"{stem[1]}_stats.json{query}"
         try:
             stats = json.loads(fetcher.read_if_present(url, MAX_COUNTS_FILE_BYTES) or b"")
-            return max(0, int(stats["successes"])), 0, redact(url)
-        except (ValueError, KeyError, TypeError):
+            return Match([number], [_count(stats["successes"])], [0], redact(url))
+        except (ValueError, KeyError, OverflowError, TypeError):
             return None
 
-    if count(shards[0]) is None:
-        return {}
+    if read(numbers[0], shards[0]) is None:
+        return []
     with ThreadPoolExecutor(16) as pool:
-        counted = zip(shards, pool.map(count, shards), strict=True)
-        return {url: facts for url, facts in counted if facts}
+        return list(filter(None, pool.map(read, numbers, shards)))
+
+
+def _count(value: Any) -> int:
+    if isinstance(value, str) and value.isdigit():
+        value = int(value)
+    if value != int(value) or not 0 <= value < 1 << 40:
+        raise ValueError(f"{value!r} is not a count of samples")
+    return int(value)
 
 
 def _json(data: bytes, url: str) -> Any:

@@ -53,6 +53,13 @@ def test_an_unreadable_counts_file_is_named(tmp_path):
         len(DataSource(pattern, counts=tmp_path / "sizes.json"))
 
 
+def test_a_file_name_that_stands_for_two_counts_is_scanned(tmp_path):
+    patterns = [write_shards(tmp_path / "a", [3, 4]), write_shards(tmp_path / "b", [5])]
+    counts = {"a/shard-000.tar": 3, "b/shard-000.tar": 5, "a/shard-001.tar": 4}
+    source = DataSource(patterns, counts=counts)
+    assert len(source) == sum(len(batch["__key__"]) for batch in Loader(source, 2)) == 12
+
+
 def test_resampled_starts_without_a_scan(http):
     url = http.remote(write_shards(http.root, [5] * 40))
     assert len(list(Loader(url, 2, shuffle=True, resampled=True, steps_per_epoch=3))) == 3
