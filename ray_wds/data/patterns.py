@@ -21,6 +21,7 @@ _SEPARATOR = re.compile(r"::(?![^\[\]]*\])")  # not the one in [::1]
 _CHAIN_LINK = re.compile(r"(simple|file|block)cache|cached|(zip|tar|libarchive)://.*")
 _VARIABLE = re.compile(r"\$\{(\w+)\}")
 _INNER_BRACES = re.compile(r"\{([^{}]*)\}")
+_ONE_RANGE = re.compile(r"([^{}\\]*)\{([0-9]+)\.\.([0-9]+)\}([^{}\\]*)")
 _RANGE = re.compile(r"(-?\d+|[A-Za-z])\.\.(-?\d+|[A-Za-z])(?:\.\.-?(\d+))?")
 
 
@@ -87,6 +88,11 @@ def _expand_braces(pattern: str) -> list[str]:
             f"{redact(pattern)} names {count:,} shards, over the limit of {MAX_SHARDS:,}. "
             "Check the ends of its ranges."
         )
+    if plain := _ONE_RANGE.fullmatch(pattern):  # seconds quicker for a million shards
+        head, first, last, tail = plain.groups()
+        if len(first) == len(last) and first <= last:
+            numbers = map(str, range(int(first), int(last) + 1))
+            return [f"{head}{number.zfill(len(first))}{tail}" for number in numbers]
     try:
         return list(braceexpand(pattern))
     except ValueError:

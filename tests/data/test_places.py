@@ -49,7 +49,11 @@ def test_every_way_to_name_local_shards(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize(
     "pattern",
-    ["http://h/a-{000000..00009}.tar", "http://h/{a,b{1..3}}-{08..12..2}.tar::http://h/c.tar"],
+    [
+        *(f"http://h/{{{ends}}}.tar" for ends in ("008..101", "0..9", "98..99", "9..11", "12..08")),
+        "http://h/a-{000000..00009}.tar",
+        "http://h/{a,b{1..3}}-{08..12..2}.tar::http://h/c.tar",
+    ],
 )
 def test_braces_expand_as_in_webdataset(pattern):
     assert DataSource(pattern)._catalog.urls == wds.shardlists.expand_urls(pattern)
