@@ -98,5 +98,5 @@ def test_an_interrupted_sweep_continues_by_name_and_ranks_its_trials(cluster, im
     score = load(where.removeprefix("Best checkpoint: "))["metrics"]["val_loss"]
     assert f"{score:.4g}" == best.split()[1]
     assert [len(checkpoints(trial)) >= 6 for trial in tmp_path.glob("runs/s/trial_*")] == [True] * 3
-    written = [path.read_text() for path in tmp_path.glob("runs/s/**/*.json")]
-    assert not any(images["train_shards"] in text for text in written)  # it might hold a secret
+    location = images["train_shards"].encode()  # which might hold a secret
+    assert not [path for path in tmp_path.glob("runs/s/**/*.json") if location in path.read_bytes()]

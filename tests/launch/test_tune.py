@@ -1,8 +1,7 @@
 """Tune's schedulers, searchers and ways to resume, over `train_loop` on two ranks."""
 
-import json
 import math
-from pathlib import Path
+from collections import defaultdict
 
 import pytest
 import torch
@@ -18,8 +17,17 @@ TRAINABLE = DistributedTrainableCreator(train_loop, num_workers=2, num_cpus_per_
 BY_LOSS = {"metric": "val_loss", "mode": "min"}
 
 
-def results(trial):
-    return [json.loads(line) for line in Path(trial.path, "result.json").read_text().splitlines()]
+class Results(tune.Callback):
+    """Each trial's results. Tune's result.json can lose rows when a trial is paused."""
+
+    def __init__(self):
+        self._rows = defaultdict(list)
+
+    def on_trial_result(self, iteration, trials, trial, result, **info):
+        self._rows[trial.trial_id].append(dict(result))
+
+    def __call__(self, trial):
+        return self._rows[trial.trial_id]
 
 
 def test_asha_with_optuna_and_mid_epoch_checkpoints(sweep, images):
@@ -31,6 +39,7 @@ def test_asha_with_optuna_and_mid_epoch_checkpoints(sweep, images):
         search_alg=OptunaSearch(points_to_evaluate=points),
         scheduler=ASHAScheduler(max_t=3, reduction_factor=2),
         num_samples=3,
+        callbacks=[results := Results()],
         **BY_LOSS,
     )
     assert [trial.last_result["step"] for trial in analysis.trials] == [24, 8, 8]
@@ -63,6 +72,7 @@ def test_pbt_clones_the_source_and_puts_the_mutations_in_force(sweep, images, tm
         TRAINABLE,
         config=config | {"lr": tune.grid_search([0.01, 0.0])},
         scheduler=scheduler,
+        callbacks=[results := Results()],
         **BY_LOSS,
     ).trials
     assert [row["step"] for row in results(source)][:2] == [8, 16]  # pausing repeats nothing
