@@ -21,6 +21,7 @@ _CALM = {
     "RAY_DEDUP_LOGS_ALLOW_REGEX": r"^epoch \d+",
     "RAY_DEDUP_LOGS_SKIP_REGEX": (
         r"Failed to query Ray Train Controller|^\[Gloo\] Rank|class name: 'PreemptionWatcher'"
+        r"|^Checkpoint successfully created at|^Restored on \S+ from checkpoint"
     ),
     "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0",
 }

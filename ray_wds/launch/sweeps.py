@@ -81,8 +81,10 @@ class Sweep:
                     storage_filesystem=folder.filesystem,
                 )
             else:
+                log.info("Sweeping in %s.", folder)
                 tuner = self._new_tuner(trainable, space, folder)
-            with _passing_on_ctrl_c():
+            # Tune's own banner points TensorBoard at a temporary folder.
+            with _passing_on_ctrl_c(), environment(RAY_AIR_NEW_OUTPUT="0"):
                 results = tuner.fit()
             ranked = [self._rank(result, space) for result in results if result.config]
         sign = 1 if self.mode == "min" else -1
@@ -195,11 +197,17 @@ def _trial_loop(locations: dict[str, Any]) -> Callable[[dict[str, Any]], None]:
 def _progress(metric: str) -> Any:
     from ray import tune
 
+    shown: dict[str, tuple[int, float]] = {}
+
     class Progress(tune.Callback):
         def on_trial_result(
             self, iteration: int, trials: Any, trial: Any, result: Any, **_: Any
         ) -> None:
-            line = "trial %s  epoch %d  step %d  %s %.4f"
-            log.info(line, trial.trial_id, result["epoch"], result["step"], metric, result[metric])
+            name, score = trial.trial_id, result[metric]
+            # A checkpoint between two validations repeats the earlier one's score.
+            if shown.get(name) != (news := (result["training_iteration"], score)):
+                shown[name] = news
+                line = "trial %s  epoch %d  step %d  %s %.4f"
+                log.info(line, name, result["epoch"], result["step"], metric, score)
 
     return Progress()

@@ -38,6 +38,11 @@ class Progress:
     scored_step: int = 0
     run_id: str = field(default_factory=lambda: uuid.uuid4().hex)
 
+    @property
+    def lacks_fair_score(self) -> bool:
+        """Until its first scheduled validation, a trial is scored each time its steps double."""
+        return not self.scores or (self.iteration == 0 and self.step >= 2 * self.scored_step)
+
 
 class Run:
     def __init__(self, config: TrainConfig, host: Host) -> None:
@@ -134,7 +139,7 @@ class Run:
         metrics = self._gather()
         if not self.learner.is_finite():
             raise self._diverged("The weights are")
-        if validate or (self.host.ranks_trials and not progress.scores):
+        if validate or (self.host.ranks_trials and progress.lacks_fair_score):
             progress.scores = {}
             if self.config.val_shards:
                 progress.scores = evaluate(self.learner, self.val_loader, self.group)

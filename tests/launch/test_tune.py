@@ -46,12 +46,8 @@ def test_asha_with_optuna_and_mid_epoch_checkpoints(sweep, images):
     best = analysis.best_trial
     assert [row["training_iteration"] for row in results(best)] == [0, 0, 1, 1, 1, 1, 2, 2, 2, 3]
     stored = best.run_metadata.checkpoint_manager.best_checkpoint_results
-    assert [c.metrics["step"] for c in stored if not math.isnan(c.metrics["val_loss"])] == [
-        3,
-        8,
-        16,
-        24,
-    ]
+    scored = [c.metrics["step"] for c in stored if not math.isnan(c.metrics["val_loss"])]
+    assert scored == [3, 6, 8, 16, 24]
     assert load(analysis.best_checkpoint)["metrics"]["val_loss"] == min(
         r["val_loss"] for r in results(best)
     )
