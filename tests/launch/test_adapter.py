@@ -3,6 +3,7 @@
 import os
 import signal
 import tempfile
+import time
 from pathlib import Path
 
 import pytest
@@ -78,6 +79,13 @@ def kept_or_not(config):
         Path(path, "unreported").touch()
 
 
+def slow_to_stop(config):
+    try:
+        report(stop=True)
+    finally:
+        time.sleep(2.5)  # longer than Tune waits by default, before it fails the next trial
+
+
 def lightning_style(config):
     import lightning as L
     from ray.train import lightning as glue
@@ -111,14 +119,15 @@ def by_case(analysis):
 
 @pytest.mark.core
 def test_functions_of_every_kind_run_on_one_warm_team(sweep):
-    cases = ["old_style", "trainer_style", "kept_or_not", "old_style"]
+    cases = ["old_style", "trainer_style", "kept_or_not", "slow_to_stop", "old_style"]
     analysis = sweep(
         DistributedTrainableCreator(dispatch, num_workers=2),
         config={"case": tune.grid_search(cases)},
         max_concurrent_trials=1,
+        stop=lambda _, result: "stop" in result,
         checkpoint_config=tune.CheckpointConfig(num_to_keep=2),
     )
-    old, new, kept, again = analysis.trials
+    old, new, kept, _, again = analysis.trials
     assert Path(old.checkpoint.path, "step").read_text() == "2"
     assert len(list(Path(old.path).glob("checkpoint_*"))) == 2
     assert len(set(old.last_result["pids"])) == 2

@@ -43,11 +43,8 @@ def test_ray_trains_calls_reach_the_handler():
 
 def test_tune_builds_the_trial_from_our_mixin():
     built = wrap_function(DistributedTrainableCreator(lambda config: None))
-    assert (built.save, built.step, built.cleanup) == (
-        TrialMixin.save,
-        TrialMixin.step,
-        TrialMixin.cleanup,
-    )
+    for name in ("save", "step", "reset_config", "cleanup"):
+        assert getattr(built, name) is getattr(TrialMixin, name)
 
 
 def test_the_snapshots_name():

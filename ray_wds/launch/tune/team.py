@@ -19,7 +19,7 @@ from ray_wds.launch.tune.lockstep import gather
 from ray_wds.launch.tune.messages import Event, Job, Rendezvous, Seat
 from ray_wds.launch.tune.worker import Worker
 
-_FINISH_S = 5
+_FINISH_S = 15
 
 
 class Team:

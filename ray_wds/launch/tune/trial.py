@@ -2,6 +2,7 @@
 
 import logging
 import math
+import os
 import threading
 from numbers import Number
 from typing import Any
@@ -9,6 +10,7 @@ from typing import Any
 import ray
 from ray import cloudpickle, tune
 
+from ray_wds.data.environment import environment
 from ray_wds.launch.ray_private import UnsupportedRay
 from ray_wds.launch.tune.messages import Event, Job, TrialFacts
 from ray_wds.launch.tune.team import Team
@@ -42,6 +44,12 @@ class TrialMixin:
         saved = super().save(*arguments, **options)  # type: ignore[misc]
         saved.metrics.update(dict.fromkeys(_Process.stale, math.nan))
         return saved
+
+    def reset_config(self, new_config: dict[str, Any]) -> bool:
+        """Give the workers time to stop. After its own two seconds, Tune fails the next trial."""
+        seconds = max(_CLEANUP_S, int(os.environ.get("TUNE_FUNCTION_THREAD_TIMEOUT_S", 0)))
+        with environment(TUNE_FUNCTION_THREAD_TIMEOUT_S=str(seconds)):
+            return bool(super().reset_config(new_config))  # type: ignore[misc]
 
     def cleanup(self) -> None:
         """Hold Tune back until the workers are gone, since it kills this process next."""

@@ -21,7 +21,7 @@ from ray_wds.launch.tune.messages import Event, Job, Rendezvous, Seat
 if TYPE_CHECKING:
     from ray_wds.launch.tune.session import Session
 
-_UNWIND_S = 1.0  # Tune gives a whole trial two seconds to end before it stops reusing it
+_UNWIND_S = 10  # for a stopped function's `finally` blocks, before its worker is killed
 
 
 class Worker:
