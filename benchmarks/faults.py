@@ -5,6 +5,7 @@ python -m benchmarks.faults [kills] [node] [resume]
 
 import contextlib
 import json
+import logging
 import os
 import random
 import statistics
@@ -35,7 +36,7 @@ def kills(folder: Path, ranks: int) -> None:
 
     config = {"train_shards": write_images(folder / "data", [150, 3, 98, 50], side=16)}
     config |= {"model": "small_cnn", "num_classes": 3, "preset": "cifar", "image_size": 16}
-    config |= {"global_batch_size": 25, "epochs": 100, "lr": 0.01, "lr_schedule": "cosine"}
+    config |= {"global_batch_size": 25, "epochs": 60, "lr": 0.01, "lr_schedule": "cosine"}
     config |= {"loader_workers": 1, "storage_path": folder, "num_workers": ranks}
     on_ranks(ranks, lambda: train_loop(config | {"name": "unbroken"}))
 
@@ -57,7 +58,9 @@ def kills(folder: Path, ranks: int) -> None:
         wait_until(lambda: len(list(Path.home().glob("rank-*-*"))) == ranks, timeout=300)
         signed = sorted(Path.home().glob("rank-*"))
         workers = [psutil.Process(int(path.name.rpartition("-")[2])) for path in signed]
-        time.sleep(rng.uniform(0.1, 0.8))
+        progress = len(checkpoints(run)) + rng.randrange(6)  # so a slow machine gets as far
+        wait_until(lambda count=progress: len(checkpoints(run)) >= count, timeout=300)
+        time.sleep(rng.uniform(0.05, 0.4))
         victim = VICTIMS[number % len(VICTIMS)]
         if victim == "driver":
             driver.kill()
@@ -173,6 +176,7 @@ def time_resuming() -> None:
 
 
 def main(parts: list[str]) -> None:
+    logging.getLogger("ray_wds").setLevel(logging.WARNING)
     with contextlib.ExitStack() as stack:
 
         def scratch() -> Path:

@@ -93,8 +93,9 @@ def test_an_interrupted_sweep_continues_by_name_and_ranks_its_trials(cluster, im
     output, _ = interrupted(command, lambda: list(tmp_path.glob("runs/s/*/*/*.pt")), tmp_path)
     assert "run the same command with --name s" in output
 
-    done = python(*command, cwd=tmp_path)
-    assert all(line.startswith(("trial ", "Continuing")) for line in done.stderr.splitlines())
+    bare = {name: value for name, value in os.environ.items() if not name.startswith("RAY_DEDUP")}
+    done = python(*command, cwd=tmp_path, env=bare)
+    assert [x for x in done.stderr.splitlines() if not x.startswith(("trial ", "Continuing"))] == []
     *_, best, _, worst, where = done.stdout.splitlines()
     assert (best.split()[2], worst.split()[2:]) == ("6", ["6", "1e-05"])
     score = load(where.removeprefix("Best checkpoint: "))["metrics"]["val_loss"]

@@ -1,4 +1,4 @@
-import tempfile
+import os
 from pathlib import Path
 
 import pytest
@@ -13,7 +13,7 @@ def sweep(cluster, tmp_path):
     from ray import tune
 
     def scratch():
-        return set(Path(tempfile.gettempdir()).glob("ray_wds-*"))
+        return set(Path(os.environ["TMPDIR"]).glob("ray_wds-*"))
 
     def run(trainable, **options):
         before = scratch()

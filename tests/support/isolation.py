@@ -21,6 +21,7 @@ def stay_on_this_machine():
             del os.environ[name]
     os.environ.update(
         HOME=home,
+        TMPDIR=home,
         RAY_TMPDIR=home,
         RAY_WDS_CACHE=f"{home}/cache",
         PYTHONPATH=os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(ROOT)])),
