@@ -62,7 +62,8 @@ class Batcher:
         overridden = type(transform).__call__ is not BatchTransform.__call__
         if isinstance(transform, BatchTransform) and not collate_fn and not overridden:
             self._staged, self._collate = transform, transform._collate
-        self._runs_user_code = bool(transform or collate_fn) and not self._staged
+        self.is_raw = not transform and not collate_fn
+        self._runs_user_code = not self.is_raw and not self._staged
 
     def make(
         self, samples: list[Sample], seeds: list[int], collate_seed: int

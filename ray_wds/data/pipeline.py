@@ -57,8 +57,7 @@ class Pipeline:
             yield self._receive()
 
     def make_here(self, step: Step) -> Made:
-        samples = self.reader.read(step.shards, step.samples)
-        return self._batcher.make(samples, step.seeds, step.collate_seed)
+        return _make(self.reader, self._batcher, step)
 
     def count_samples(self, window: list[int], following: list[int]) -> list[int]:
         """Count the samples of shards that were never scanned, and start on the next ones."""
@@ -97,5 +96,13 @@ def _work(reader: Reader, batcher: Batcher, last_run: list[int], task: _Task) ->
     if last_run[0] != task.run:  # each epoch opens the shards anew, and so notices a changed one
         last_run[0] = task.run
         reader.close()
-    samples = reader.read(task.step.shards, task.step.samples, task.cached)
-    return batcher.make(samples, task.step.seeds, task.step.collate_seed)
+    return _make(reader, batcher, task.step, task.cached)
+
+
+def _make(
+    reader: Reader, batcher: Batcher, step: Step, cached: dict[int, str] | None = None
+) -> Made:
+    if batcher.is_raw and (columns := reader.mapped.read(step.shards, step.samples)):
+        return columns, []  # already what collating would give
+    samples = reader.read(step.shards, step.samples, cached)
+    return batcher.make(samples, step.seeds, step.collate_seed)

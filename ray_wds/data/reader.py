@@ -4,7 +4,7 @@ import resource
 
 from ray_wds.data.catalog import Catalog
 from ray_wds.data.locations import scheme
-from ray_wds.data.mapped import MappedShard
+from ray_wds.data.mapped import MappedShards
 from ray_wds.data.shard import Sample, Shard
 
 _INDEX_BUDGET_BYTES = 32 << 20  # beyond it, indexes are read from the page cache, which is shared
@@ -20,7 +20,7 @@ class Reader:
     def __init__(self, catalog: Catalog) -> None:
         self._catalog = catalog
         self._open: dict[int, Shard] = {}
-        self._mapped: dict[int, MappedShard] = {}
+        self.mapped = MappedShards()
         files = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
         self._most_open = 2048 if files < 0 else max(1, min(files // 8, 2048))
 
@@ -28,10 +28,10 @@ class Reader:
         self, shards: list[int], samples: list[int], cached: dict[int, str] | None = None
     ) -> list[Sample]:
         """Read samples. A worker is given `cached`, the cache keys of the remote shards."""
-        distinct, mapped = set(shards), self._mapped
-        if mapped.keys() >= distinct and all(mapped[number].is_whole() for number in distinct):
-            return [mapped[number].read(i) for number, i in zip(shards, samples, strict=True)]
-        if self._open.keys() >= distinct:
+        if columns := self.mapped.read(shards, samples):
+            rows = zip(*columns.values(), strict=True)
+            return [dict(zip(columns, row, strict=True)) for row in rows]
+        if self._open.keys() >= set(shards):
             held = self._open
             return [held[number].read(i) for number, i in zip(shards, samples, strict=True)]
         places: dict[int, list[int]] = {}
@@ -49,7 +49,7 @@ class Reader:
         return found
 
     def close(self) -> None:
-        self._mapped.clear()
+        self.mapped = MappedShards()
         while self._open:
             self._open.popitem()[1].close()
 
@@ -64,8 +64,7 @@ class Reader:
             if len(self._open) >= self._most_open:
                 self._open.pop(next(iter(self._open))).close()
             all_stay_open = len(urls) <= self._most_open
-            fits = all_stay_open and shard.summary.index_bytes * len(urls) <= _INDEX_BUDGET_BYTES
-            if fits and (mapped := MappedShard.if_it_pays(shard, shard.load_index())):
-                self._mapped[number] = mapped
+            if all_stay_open and shard.summary.index_bytes * len(urls) <= _INDEX_BUDGET_BYTES:
+                self.mapped.add_if_it_pays(number, shard, shard.load_index())
             self._open[number] = shard
         return shard

@@ -26,7 +26,7 @@ from ray_wds.data.tar import list_tar
 from ray_wds.vision import ImageClassification
 from tests.support import shard_cases
 from tests.support.shard_cases import Member, blocks, files, labelled, tar
-from tests.support.shards import write_shards, write_tar
+from tests.support.shards import flat, write_shards, write_tar
 
 FOLDER = tempfile.TemporaryDirectory()
 shard_cases.main(Path(FOLDER.name))
@@ -177,9 +177,15 @@ def test_a_shard_that_shrinks_in_use_is_an_error(tmp_path):
 def test_every_way_of_reading_gives_the_same_samples(tmp_path, odd):
     samples = [("é" * n + "k", {"txt": b"t" * n, "cls": b"%d" % n}) for n in range(9)]
     samples[5] = ("odd", odd or samples[5][1])
-    source = DataSource(write_tar(tmp_path / "x.tar", samples))
-    loaded = [sample for batch in Loader(source, 3, collate_fn=list) for sample in batch]
-    assert list(map(content, loaded)) == list(map(content, source)) == samples
+    samples += [(f"{key}2", fields) for key, fields in samples[5:]]
+    parts = {"x.tar": samples[:5], "y.tar": samples[5:6], "z.tar": samples[6:]}
+    source = DataSource([write_tar(tmp_path / name, part) for name, part in parts.items()])
+    assert list(map(content, source)) == samples
+    for shuffle in (False, True):
+        batches = list(Loader(source, 2, shuffle=shuffle, collate_fn=list))
+        assert sorted(flat(batches), key=list(source).index) == list(source)
+        for rows, columns in zip(batches, Loader(source, 2, shuffle=shuffle), strict=True):
+            assert columns == {f: [row.get(f) for row in rows] for f in set().union(*rows)}
 
 
 def listing(data):
