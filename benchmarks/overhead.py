@@ -1,5 +1,6 @@
 """What `train_loop` costs over a bare DDP loop, and gains over the usual webdataset script."""
 
+import logging
 import statistics
 import tempfile
 import time
@@ -15,7 +16,7 @@ from ray_wds.data.pipeline import Pipeline
 from ray_wds.vision import ImageClassification
 from tests.support.processes import on_ranks
 
-RANKS, BATCH, ROUNDS = 2, 64, 7
+RANKS, BATCH, ROUNDS = 2, 64, 15
 
 
 def bare_loop(name: str, batches, example) -> float:
@@ -92,7 +93,8 @@ def under_trainer(function) -> tuple[float, float]:
 def main() -> None:
     import ray
 
-    for name, steps in {"small_cnn": 60, "trivial": 1000}.items():
+    logging.getLogger("ray_wds").setLevel(logging.WARNING)
+    for name, steps in {"small_cnn": 40, "trivial": 500}.items():
         rates = on_ranks(RANKS, lambda name=name, steps=steps: in_memory(name, steps))[0]
         extra = sorted(100 * (bare / ours - 1) for ours, bare in rates)
         step_ms = 1e3 * RANKS * BATCH / statistics.median(bare for _, bare in rates)

@@ -41,12 +41,14 @@ def time_sweep(trainable, cpus: int) -> tuple[float, list[float]]:
 
 
 def main() -> None:
-    ours, our_scores = time_sweep(DistributedTrainableCreator(train_loop, num_workers=RANKS), RANKS)
+    adapter = DistributedTrainableCreator(train_loop, num_workers=RANKS)
+    before, our_scores = time_sweep(adapter, RANKS)
     theirs, their_scores = time_sweep(documented_route, RANKS + 1)  # its driver takes a CPU
+    after, _ = time_sweep(adapter, RANKS)  # a drift in the machine's speed shows here
     assert our_scores == their_scores
     print(
-        f"8 trials: {ours:.1f} s through the adapter, {theirs:.1f} s by Ray's route, "
-        f"{theirs / ours:.1f}x"
+        f"8 trials: {before:.1f} and {after:.1f} s through the adapter, {theirs:.1f} s by Ray's "
+        f"route, {theirs / max(before, after):.1f}x the slower"
     )
 
 
