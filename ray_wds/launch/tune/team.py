@@ -81,6 +81,8 @@ class Team:
         """End the trial on every worker, and return whether all can take another."""
         with contextlib.suppress(RayError):
             if all(ray.get([actor.finish.remote() for actor in self._actors], timeout=_FINISH_S)):
+                # Only now: a rank hangs if its store's folder goes while it closes the store.
+                ray.get([actor.remove_scratch.remote() for actor in self._actors])
                 self._scratch = []
                 return True
         return False

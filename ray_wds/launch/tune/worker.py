@@ -110,11 +110,13 @@ class Worker:
             dist.destroy_process_group()
         self._store = None
         reporting.set_session(None)
-        shutil.rmtree(self._scratch, ignore_errors=True)
         gc.collect()  # a loader in a reference cycle would keep its processes
         if torch.cuda.is_initialized():
             torch.cuda.empty_cache()
         return True
+
+    def remove_scratch(self) -> None:
+        shutil.rmtree(self._scratch, ignore_errors=True)
 
     def _run(self, job: Job) -> None:
         from ray_wds.launch.tune.session import plain_metrics
