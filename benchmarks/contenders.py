@@ -260,5 +260,5 @@ WORKS = {
     "CIFAR PNG": (Work("cifar_png", "png", "cifar"), _IMAGES),
     "CIFAR JPEG": (Work("cifar_jpg", "jpg", "cifar"), _IMAGES),
     "raw 2 KB": (Work("raw_2k", "bin", None), _RAW),
-    "raw 106 KB": (Work("imagenet", "jpg", None), _RAW),
+    "raw 100 KB": (Work("imagenet", "jpg", None), _RAW),
 }

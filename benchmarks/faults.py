@@ -31,6 +31,14 @@ VICTIMS = ("rank", "loader worker", "driver", "rank 0 in a write")
 SMALL_NODE = {"object_store_memory": 100_000_000}
 
 
+def train_unbroken(config: dict, ranks: int) -> None:
+    def train() -> None:
+        logging.getLogger("ray_wds").setLevel(logging.WARNING)
+        train_loop(config | {"name": "unbroken"})
+
+    on_ranks(ranks, train)
+
+
 def kills(folder: Path, ranks: int) -> None:
     from ray.cluster_utils import Cluster
 
@@ -38,7 +46,7 @@ def kills(folder: Path, ranks: int) -> None:
     config |= {"model": "small_cnn", "num_classes": 3, "preset": "cifar", "image_size": 16}
     config |= {"global_batch_size": 25, "epochs": 60, "lr": 0.01, "lr_schedule": "cosine"}
     config |= {"loader_workers": 1, "storage_path": folder, "num_workers": ranks}
-    on_ranks(ranks, lambda: train_loop(config | {"name": "unbroken"}))
+    train_unbroken(config, ranks)
 
     cluster = Cluster(
         True, head_node_args=SMALL_NODE | {"num_cpus": ranks, "include_dashboard": False}
@@ -119,7 +127,7 @@ def lose_a_node(folder: Path) -> None:
     config |= {"transform": lambda sample: (preset(sample)[0], int(sample["__key__"]))}
     config |= {"checkpoint_every_steps": 4, "loader_workers": 1}
     gate.touch()
-    on_ranks(3, lambda: train_loop(config | {"storage_path": folder, "name": "unbroken"}))
+    train_unbroken(config | {"storage_path": folder}, 3)
     expected = batches(3)
     for path in [gate, *folder.glob("3-*.jsonl")]:
         path.unlink()
@@ -176,7 +184,6 @@ def time_resuming() -> None:
 
 
 def main(parts: list[str]) -> None:
-    logging.getLogger("ray_wds").setLevel(logging.WARNING)
     with contextlib.ExitStack() as stack:
 
         def scratch() -> Path:

@@ -35,6 +35,7 @@ def bare_loop(name: str, batches, example) -> float:
 
 
 def in_memory(name: str, steps: int) -> list[tuple[float, float]]:
+    logging.getLogger("ray_wds").setLevel(logging.WARNING)
     batch = next(iter(Loader(shards("cifar_png"), BATCH, transform=ImageClassification("cifar"))))
     Pipeline.make_here = lambda *_: (batch, [])
     Batcher.finish = lambda _, made: made
@@ -93,7 +94,6 @@ def under_trainer(function) -> tuple[float, float]:
 def main() -> None:
     import ray
 
-    logging.getLogger("ray_wds").setLevel(logging.WARNING)
     for name, steps in {"small_cnn": 40, "trivial": 500}.items():
         rates = on_ranks(RANKS, lambda name=name, steps=steps: in_memory(name, steps))[0]
         extra = sorted(100 * (bare / ours - 1) for ours, bare in rates)
