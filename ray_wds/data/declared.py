@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from ray_wds.data.errors import ShardError
+from ray_wds.data.errors import ShardError, printable
 from ray_wds.data.fetch import Fetcher
 from ray_wds.data.limits import MAX_COUNTS_FILE_BYTES
 from ray_wds.data.locations import file_name, redact, scheme, split_query
@@ -44,7 +44,7 @@ class Declared:
     def add(self, name: Any, count: Any, size: Any = 0) -> None:
         if not isinstance(name, str):
             raise ValueError(f"{name!r} is not a shard's name")
-        self.counts.append(_count(count))
+        self.counts.append(_count(count, name))
         self.names.append(name)
         self.sizes.append(int(size or 0))
 
@@ -157,8 +157,8 @@ def _img2dataset(
         url = f"{stem[1]}_stats.json{query}"
         try:
             stats = json.loads(fetcher.read_if_present(url, MAX_COUNTS_FILE_BYTES) or b"")
-            return Match([number], [_count(stats["successes"])], [0], redact(url))
-        except (ValueError, KeyError, OverflowError, TypeError):
+            return Match([number], [_count(stats["successes"], shard)], [0], redact(url))
+        except (ValueError, KeyError, TypeError):
             return None
 
     if read(numbers[0], shards[0]) is None:
@@ -167,12 +167,14 @@ def _img2dataset(
         return list(filter(None, pool.map(read, numbers, shards)))
 
 
-def _count(value: Any) -> int:
-    if isinstance(value, str) and value.isdigit():
-        value = int(value)
-    if value != int(value) or not 0 <= value < 1 << 40:
-        raise ValueError(f"{value!r} is not a count of samples")
-    return int(value)
+def _count(value: Any, shard: str) -> int:
+    try:
+        count = int(value)
+        if (count == value or isinstance(value, str)) and 0 <= count < 1 << 40:
+            return count
+    except (OverflowError, TypeError, ValueError):
+        pass
+    raise ValueError(f"{printable(redact(shard))} has {value!r}, which is not a count of samples")
 
 
 def _json(data: bytes, url: str) -> Any:

@@ -44,12 +44,13 @@ def test_a_wrong_declared_count_is_an_error(tmp_path, declared):
     assert len(DataSource(pattern, counts=False)) == 8
 
 
-def test_an_unreadable_counts_file_is_named(tmp_path):
+@pytest.mark.parametrize("count", ["-1", "2.5", "NaN", "Infinity", "null", '"n/a"'])
+def test_an_unreadable_counts_file_is_named(tmp_path, count):
     pattern = write_shards(tmp_path, [3])
-    (tmp_path / "sizes.json").write_text('{"shard-000.tar": -1}')
+    (tmp_path / "sizes.json").write_text(f'{{"shard-000.tar": {count}}}')
     with pytest.warns(UserWarning, match="sizes.json is not a wids index"):
         assert len(DataSource(pattern)) == 3
-    with pytest.raises(ShardError, match="not a count"):
+    with pytest.raises(ShardError, match=r"shard-000\.tar has .*, which is not a count"):
         len(DataSource(pattern, counts=tmp_path / "sizes.json"))
 
 
