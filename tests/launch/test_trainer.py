@@ -6,21 +6,22 @@ from pathlib import Path
 
 import pytest
 import ray.train
+import torch
 from ray.train import FailureConfig, RunConfig, ScalingConfig
 from ray.train.torch import TorchTrainer
 
 import ray_wds
 from ray_wds import ConfigError, distributed_checkpoint_dir, report, train_loop
 from ray_wds.launch.ray_private import SNAPSHOT_FILE, snapshot_folders
-from tests.support.processes import on_ranks
-from tests.support.runs import KillOnce, assert_same_weights, checkpoints
+from tests.support.processes import on_ranks, python
+from tests.support.runs import KillOnce, assert_same_weights, checkpoints, load
 
 pytestmark = pytest.mark.usefixtures("cluster")
 
 
-def fit(function, config, folder, workers=2, **options):
+def fit(function, config, folder, workers=2, selector=None, **options):
     run = RunConfig(name="run", storage_path=str(folder), **options)
-    scaling = ScalingConfig(num_workers=workers)
+    scaling = ScalingConfig(num_workers=workers, **{"label_selector": selector} if selector else {})
     return TorchTrainer(
         function, train_loop_config=config, scaling_config=scaling, run_config=run
     ).fit()
@@ -67,3 +68,30 @@ def test_the_helpers_and_the_checks_on_an_elastic_trainer(images, tmp_path):
     assert result.metrics == {"in_adapter": False}
     assert os.listdir(result.checkpoint.path) == ["from-0"]
     assert result.best_checkpoints[0][1]["step"] == 16
+
+
+@pytest.mark.skipif(not hasattr(ray.train, "get_preemption_info"), reason="Ray gives no warning")
+def test_a_warning_of_preemption_brings_a_checkpoint(cluster, images, tmp_path, monkeypatch):
+    monkeypatch.setenv("RAY_TRAIN_PREEMPTION_POLL_INTERVAL_S", "0.1")
+    spot, address = cluster.add_node(num_cpus=2, object_store_memory=10**8), cluster.address
+    drain = ["drain-node", "--address", address, "--node-id", spot.node_id]
+    drain += ["--reason", "DRAIN_NODE_REASON_PREEMPTION", "--reason-message", "a test"]
+    drain += ["--deadline-remaining-seconds", 300]
+    on_spot = {"ray.io/node-id": spot.node_id}
+
+    def loss(output, target):
+        if torch.distributed.get_rank() == 0 and not (tmp_path / "warned").exists():
+            (tmp_path / "warned").touch()
+            python("-m", "ray.scripts.scripts", *drain)
+        assert not checkpoints(tmp_path / "run"), "the node would go now"
+        return torch.nn.functional.cross_entropy(output, target)
+
+    endless = images | {"steps_per_epoch": 10**9, "loss": loss}
+    once = FailureConfig(max_preemption_failures=0)
+    try:
+        with pytest.raises(ray.train.TrainingFailedError, match="the node would go now"):
+            fit(train_loop, endless, tmp_path, selector=on_spot, failure_config=once)
+    finally:
+        cluster.remove_node(spot)
+    (saved,) = checkpoints(tmp_path / "run")
+    assert saved.parent.name == f"checkpoint_{load(saved)['progress']['step']:09d}_unscored"
