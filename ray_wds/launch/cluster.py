@@ -28,6 +28,8 @@ _CALM = {
 _ON_THIS_MACHINE = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # which binds Ray to loopback on Linux too
     "RAY_USAGE_STATS_ENABLED": "0",
+    # There is no dashboard. Ray Train would look for one, and fail loudly beside another cluster.
+    "RAY_API_SERVER_ADDRESS": "http://:0",  # no host, so that nothing is sent
     "GLOO_SOCKET_IFNAME": _LOOPBACK,
     "NCCL_SOCKET_IFNAME": _LOOPBACK,
     "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.2",  # a report waits for the next check

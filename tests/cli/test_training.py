@@ -14,7 +14,7 @@ from tests.support.runs import checkpoints, load
 RAY_WDS = ("-m", "ray_wds")
 
 
-def test_the_demo_learns_calmly_and_leaves_the_home_alone(tmp_path):
+def test_the_demo_learns_calmly_beside_a_cluster_and_leaves_the_home_alone(cluster, tmp_path):
     (home := tmp_path / "home").mkdir()
     ours = ("RAY_USAGE", "RAY_ENABLE", "RAY_AUTH", "RAY_DEDUP", "RAY_WDS", "GLOO", "CUDA")
     bare = {name: value for name, value in os.environ.items() if not name.startswith(ours)}
