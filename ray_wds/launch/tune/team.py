@@ -82,7 +82,8 @@ class Team:
         with contextlib.suppress(RayError):
             if all(ray.get([actor.finish.remote() for actor in self._actors], timeout=_FINISH_S)):
                 # Only now: a rank hangs if its store's folder goes while it closes the store.
-                ray.get([actor.remove_scratch.remote() for actor in self._actors])
+                removals = [actor.remove_scratch.remote() for actor in self._actors]
+                ray.get(removals, timeout=_FINISH_S)
                 self._scratch = []
                 return True
         return False
