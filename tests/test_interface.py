@@ -1,12 +1,14 @@
-"""The public names, each of which is a promise to every later release."""
+"""The public names and the commands' flags, each of which is a promise to every later release."""
 
 import dataclasses
 import inspect
+import re
 
 import pytest
 
 import ray_wds
 import ray_wds.vision
+from ray_wds.cli.main import COMMANDS, main
 from tests.support.processes import python
 
 PUBLIC = {
@@ -43,6 +45,27 @@ PUBLIC = {
     "train_loop": "config",
 }
 
+CLUSTER = "address wait_for_nodes backend max_failures"
+SHARDS = "cache_dir cache_size"
+IMAGES = "preset train image_size image_field label_field"
+FLAGS = {
+    "demo": "folder address",
+    "train": f"{CLUSTER} {PUBLIC['TrainConfig']}",
+    "tune": f"{CLUSTER} search trials scheduler metric time_budget_s {PUBLIC['TrainConfig']}",
+    "pack": "split root classes_from prefix max_samples max_size shuffle seed",
+    "index": f"{SHARDS} output",
+    "inspect": f"{SHARDS} {IMAGES} verify preview",
+    "simulate": (
+        f"{SHARDS} world_size loader_workers batch_size mode partial repeats epochs min_batches "
+        "seed json"
+    ),
+    "bench": f"{SHARDS} {IMAGES} transform raw batch_size loader_workers seconds",
+}
+SWITCHES = (  # the flags that take no value, and have a --no- form
+    "wait_for_nodes sync_bn find_unused_parameters shuffle drop_last resampled train verify "
+    "partial json raw"
+)
+
 
 def attributes(thing):
     return {name for name in dir(thing) if not name.startswith("_")}
@@ -69,6 +92,20 @@ def test_their_attributes(images):
     assert attributes(loader.source) == attributes(ray_wds.vision.ImageClassification()) == set()
     keys = {key.name for key in dataclasses.fields(ray_wds.TrainConfig)}
     assert attributes(ray_wds.TrainConfig) - keys == {"from_dict", "to_dict"}
+
+
+def test_the_commands():
+    assert list(COMMANDS) == list(FLAGS)
+
+
+@pytest.mark.parametrize("command", FLAGS)
+def test_their_flags(command, capsys, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "200")
+    with pytest.raises(SystemExit):
+        main([command, "--help"])
+    listed = re.findall(r"^. --([\w-]+)(, --no-)?", capsys.readouterr().out, re.MULTILINE)
+    found = {name.replace("-", "_"): bool(negated) for name, negated in listed}
+    assert found == {name: name in SWITCHES.split() for name in FLAGS[command].split()}
 
 
 def test_reading_shards_loads_neither_torch_nor_ray(images):

@@ -2,13 +2,8 @@
 
 import os
 import re
-import signal
-import subprocess
-import sys
 
-import psutil
-
-from tests.support.processes import flags, is_alive, python, wait_until
+from tests.support.processes import flags, interrupted, is_alive, python
 from tests.support.runs import checkpoints, load
 
 RAY_WDS = ("-m", "ray_wds")
@@ -39,25 +34,6 @@ def test_more_gpus_than_the_cluster_has(cluster, images, tmp_path):
     assert done.returncode == 1
     assert done.stderr.startswith("error: The workers need 3 GPUs, but the cluster has 2")
     assert "Traceback" not in done.stderr
-
-
-def interrupted(command, when, folder):
-    """Press Ctrl-C once `when()` holds, and return the output and the processes there were."""
-    process = subprocess.Popen(
-        [sys.executable, *command],
-        cwd=folder,
-        text=True,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        process_group=0,
-    )
-    try:
-        wait_until(lambda: when() or process.poll() is not None, timeout=200)
-        children = [child.pid for child in psutil.Process(process.pid).children(recursive=True)]
-        os.killpg(process.pid, signal.SIGINT)
-        return process.communicate(timeout=100)[0], children
-    finally:
-        process.kill()
 
 
 def test_as_a_torchrun_rank_ctrl_c_leaves_nothing_and_says_how_to_go_on(

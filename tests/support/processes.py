@@ -3,6 +3,7 @@
 import multiprocessing
 import os
 import pickle
+import signal
 import socket
 import subprocess
 import sys
@@ -106,6 +107,28 @@ def python(*arguments, check=True, **options):
     )
     assert not check or done.returncode == 0, done.stdout + done.stderr
     return done
+
+
+def interrupted(command, when, folder, env=None):
+    """Press Ctrl-C once `when()` holds, and return the output and the processes there were."""
+    process = subprocess.Popen(
+        [sys.executable, *command],
+        cwd=folder,
+        env=env,
+        text=True,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        process_group=0,
+        # A shell's background job ignores SIGINT, and so would every program that it starts.
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    )
+    try:
+        wait_until(lambda: when() or process.poll() is not None, timeout=200)
+        children = [child.pid for child in psutil.Process(process.pid).children(recursive=True)]
+        os.killpg(process.pid, signal.SIGINT)
+        return process.communicate(timeout=100)[0], children
+    finally:
+        process.kill()
 
 
 def flags(config):

@@ -1,0 +1,80 @@
+"""A sweep that the first release left unfinished goes on in this one.
+
+Tune restores only what the same version of Ray stored, so no sweep is kept in `stored`. The first
+release is taken from the repository's history instead, and starts one here.
+"""
+
+import os
+import subprocess
+
+import pytest
+from ray import cloudpickle, tune
+
+from tests.support.isolation import ROOT
+from tests.support.processes import flags, interrupted, python
+from tests.support.runs import checkpoints, load
+
+FIRST_RELEASE = "c161dcb"
+
+
+@pytest.fixture(scope="module")
+def first_release(tmp_path_factory):
+    """Return the environment in which Python imports the first release."""
+    folder = tmp_path_factory.mktemp("first-release")
+    command = ["git", "archive", FIRST_RELEASE, "ray_wds"]
+    archive = subprocess.run(command, cwd=ROOT, capture_output=True)
+    if archive.returncode:
+        pytest.skip("this copy lacks the repository's history")
+    subprocess.run(["tar", "-x", "-C", folder], input=archive.stdout, check=True)
+    env = os.environ | {"PYTHONPATH": str(folder)}
+    assert python("-m", "ray_wds", "--version", cwd=folder, env=env).stdout == "ray-wds 0.1.0\n"
+    return env
+
+
+def test_an_interrupted_pbt_sweep_of_the_command(first_release, images, tmp_path):
+    sweep = {"search": "lr=0.001:0.01", "scheduler": "pbt", "trials": 2, "epochs": 4, "name": "s"}
+    one_at_a_time = {"num_workers": 1, "num_cpus_per_worker": os.cpu_count()}
+    command = ["-m", "ray_wds", "tune", "--no-use-gpu", *flags(images | sweep | one_at_a_time)]
+
+    def stored():
+        return {path: path.stat().st_mtime_ns for path in tmp_path.glob("runs/s/*/*/*.pt")}
+
+    output, _ = interrupted(command, lambda: len(stored()) >= 2, tmp_path, first_release)
+    assert "run the same command with --name s" in output
+    before = stored()
+    assert len(before) < 2 * 4
+
+    done = python(*command, cwd=tmp_path)
+    assert "Continuing the sweep" in done.stderr
+    assert "failed" not in done.stdout
+    trials = list(tmp_path.glob("runs/s/trial_*"))
+    assert [load(trial)["metrics"]["epoch"] for trial in trials] == [4, 4]
+    first = min(before, key=before.get)
+    assert stored()[first] == before[first]
+    assert [load(c)["metrics"]["epoch"] for c in checkpoints(first.parents[1])].count(1) == 1
+
+
+PICKLE_A_TRIAL = """
+import sys
+from ray import cloudpickle
+from ray_wds import *
+from ray_wds.vision import ImageClassification
+
+def function(config):
+    try:
+        train_loop(config | {"epochs": -1})
+    except ConfigError:
+        report(train_loop(config), in_trial=is_distributed_trainable())
+
+config = {"train_shards": DataSource(sys.argv[1]), "transform": ImageClassification("plain")}
+with open("trial.pickle", "wb") as file:
+    cloudpickle.dump((DistributedTrainableCreator(function), config), file)
+"""
+
+
+def test_a_pickled_trainable_and_its_config(first_release, cluster, images, tmp_path):
+    python("-c", PICKLE_A_TRIAL, images["train_shards"], cwd=tmp_path, env=first_release)
+    trainable, config = cloudpickle.loads((tmp_path / "trial.pickle").read_bytes())
+    analysis = tune.run(trainable, config=images | config, storage_path=str(tmp_path), verbose=0)
+    result = analysis.trials[0].last_result
+    assert (result["step"], result["in_trial"]) == (8, True)
