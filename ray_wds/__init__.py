@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from ray_wds.training.errors import CheckpointError
     from ray_wds.training.models import build_model
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "CheckpointError",
     "ConfigError",
