@@ -13,8 +13,8 @@ test: .venv/.dev
 
 test-oldest-ray: .venv/.dev .tools/ray-$(OLDEST_RAY)
 	PYTHONPATH=$(CURDIR)/.tools/ray-$(OLDEST_RAY) $(BIN)/pytest -m core \
-		tests/launch/test_adapter.py tests/launch/test_ray_contract.py \
-		tests/launch/test_trainer.py tests/launch/test_tune.py
+		tests/launch/tune/test_adapter.py tests/launch/test_ray_contract.py \
+		tests/launch/hosts/test_trainer.py tests/launch/tune/test_tune.py
 
 lint: .venv/.dev
 	$(BIN)/ruff check

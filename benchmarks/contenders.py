@@ -16,7 +16,8 @@ from torch.utils.data import DataLoader, default_collate
 from benchmarks import DATA
 from benchmarks.datasets import SIZES, shards
 from ray_wds import DataSource, Loader
-from ray_wds.vision import ImageClassification, turbojpeg
+from ray_wds.vision import ImageClassification
+from ray_wds.vision.codecs import turbojpeg
 from tests.support.isolation import TURBOJPEG
 
 BATCH = 64

@@ -15,7 +15,7 @@ import time
 from benchmarks import DATA
 from benchmarks.contenders import WORKS
 from benchmarks.datasets import SIZES, shards
-from ray_wds.data.index import build_index
+from ray_wds.data.shards.offsets import build_index
 
 
 def race(work: str, names: list[str], rounds: int) -> dict[str, dict | None]:

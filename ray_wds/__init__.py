@@ -8,11 +8,11 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from ray_wds.data.decoding import decode
-    from ray_wds.data.errors import ConfigError, SampleError, ShardError
-    from ray_wds.data.loader import Loader
-    from ray_wds.data.packing import pack
-    from ray_wds.data.source import DataSource
+    from ray_wds.base.errors import ConfigError, SampleError, ShardError
+    from ray_wds.data.loader.loader import Loader
+    from ray_wds.data.samples.decoding import decode
+    from ray_wds.data.source.data_source import DataSource
+    from ray_wds.data.source.writer import pack
     from ray_wds.launch.loop import train_loop
     from ray_wds.launch.reporting import (
         distributed_checkpoint_dir,
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from ray_wds.launch.tune.creator import DistributedTrainableCreator
     from ray_wds.training.config import TrainConfig
     from ray_wds.training.errors import CheckpointError
-    from ray_wds.training.models import build_model
+    from ray_wds.training.step.models import build_model
 
 __version__ = "0.2.0"
 __all__ = [
@@ -45,18 +45,18 @@ __all__ = [
 
 _HOMES = {
     "CheckpointError": "training.errors",
-    "ConfigError": "data.errors",
-    "DataSource": "data.source",
+    "ConfigError": "base.errors",
+    "DataSource": "data.source.data_source",
     "DistributedTrainableCreator": "launch.tune.creator",
-    "Loader": "data.loader",
-    "SampleError": "data.errors",
-    "ShardError": "data.errors",
+    "Loader": "data.loader.loader",
+    "SampleError": "base.errors",
+    "ShardError": "base.errors",
     "TrainConfig": "training.config",
-    "build_model": "training.models",
-    "decode": "data.decoding",
+    "build_model": "training.step.models",
+    "decode": "data.samples.decoding",
     "distributed_checkpoint_dir": "launch.reporting",
     "is_distributed_trainable": "launch.reporting",
-    "pack": "data.packing",
+    "pack": "data.source.writer",
     "report": "launch.reporting",
     "train_loop": "launch.loop",
 }

@@ -25,9 +25,9 @@ class Options(ImageOptions):
 
 def main(arguments: list[str]) -> None:
     options = parse(Options, "bench", arguments)
-    from ray_wds.data import profiling
-    from ray_wds.data.loader import Loader
-    from ray_wds.data.scan import usable_cores
+    from ray_wds.data.loader.loader import Loader
+    from ray_wds.data.source.scan import usable_cores
+    from ray_wds.tools import profiling
     from ray_wds.training.named import resolve
 
     find_modules_here()

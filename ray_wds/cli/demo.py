@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from ray_wds.cli import train
 from ray_wds.cli.flags import parse
 from ray_wds.cli.output import say
-from ray_wds.launch.names import new_run_name
+from ray_wds.launch.hosts.names import new_run_name
 from ray_wds.training.config import TrainConfig
 
 
@@ -22,7 +22,7 @@ class Options:
 
 def main(arguments: list[str]) -> None:
     options = parse(Options, "demo", arguments)
-    from ray_wds.vision.digits import CREDIT, write_digits
+    from ray_wds.tools.demo_data import CREDIT, write_digits
 
     train_shards, val_shards, counts = write_digits(os.path.join(options.folder, "digits"))
     say(f"Data: {CREDIT}")

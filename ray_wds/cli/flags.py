@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal, TypeVar
 
 import tyro
 
-from ray_wds.launch.names import DEFAULT_STORAGE, new_run_name
+from ray_wds.launch.hosts.names import DEFAULT_STORAGE, new_run_name
 from ray_wds.training.config import TrainConfig
 
 T = TypeVar("T")

@@ -3,13 +3,13 @@
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from ray_wds.base.sizes import format_size
 from ray_wds.cli.flags import parse
 from ray_wds.cli.output import say, table
 from ray_wds.cli.shard_options import ImageOptions
-from ray_wds.data.sizes import format_size
 
 if TYPE_CHECKING:
-    from ray_wds.vision.survey import Survey
+    from ray_wds.tools.inspection import Survey
 
 _MOST_ROWS = 20
 
@@ -26,8 +26,8 @@ class Options(ImageOptions):
 
 def main(arguments: list[str]) -> int:
     options = parse(Options, "inspect", arguments)
-    from ray_wds.vision.preview import draw_preview
-    from ray_wds.vision.survey import survey
+    from ray_wds.tools.inspection import survey
+    from ray_wds.tools.preview import draw_preview
 
     source = options.source()
     found = survey(source, options.label_field, options.verify)

@@ -8,7 +8,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from ray_wds.data.errors import printable
+from ray_wds.base.errors import printable
 
 
 def say(line: str = "") -> None:

@@ -37,7 +37,7 @@ class Options:
 def main(arguments: list[str]) -> None:
     options = parse(Options, "pack", arguments)
     from ray_wds import DataSource, pack
-    from ray_wds.vision.labelled import open_collection
+    from ray_wds.tools.image_folders import open_collection
 
     samples, classes = open_collection(
         options.source, options.root, options.split, options.classes_from

@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from tyro.conf import Positional
 
-from ray_wds.data.source import DataSource
+from ray_wds.data.source.data_source import DataSource
 
 
 @dataclass(frozen=True, kw_only=True)

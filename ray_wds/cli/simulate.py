@@ -40,7 +40,7 @@ class Options(ShardOptions):
 
 def main(arguments: list[str]) -> int:
     options = parse(Options, "simulate", arguments)
-    from ray_wds.data.simulation import MODES, Job, simulate
+    from ray_wds.tools.simulation import MODES, Job, simulate
 
     source = options.source()
     job = Job(**{key.name: getattr(options, key.name) for key in dataclasses.fields(Job)})

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from ray_wds.cli.flags import parse_with_config
 from ray_wds.cli.output import say
-from ray_wds.launch.cluster_options import ClusterOptions
+from ray_wds.launch.driver.cluster_options import ClusterOptions
 from ray_wds.training.config import TrainConfig
 
 
@@ -19,7 +19,7 @@ def main(arguments: list[str]) -> None:
 
 
 def run(options: Options, config: TrainConfig) -> None:
-    from ray_wds.launch.jobs import train
+    from ray_wds.launch.driver.jobs import train
 
     try:
         outcome = train(config, options)

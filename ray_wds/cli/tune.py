@@ -5,7 +5,7 @@ from typing import Literal
 
 from ray_wds.cli.flags import parse_with_config
 from ray_wds.cli.output import say, table
-from ray_wds.launch.cluster_options import ClusterOptions
+from ray_wds.launch.driver.cluster_options import ClusterOptions
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,7 +26,7 @@ class Options(ClusterOptions):
 
 def main(arguments: list[str]) -> int:
     options, config = parse_with_config(Options, "tune", arguments)
-    from ray_wds.launch.sweeps import Sweep
+    from ray_wds.launch.driver.sweeps import Sweep
 
     own = {name: getattr(options, name) for name in Options.__annotations__}
     try:

@@ -7,12 +7,12 @@ import tempfile
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
-from ray_wds.data.errors import ConfigError
+from ray_wds.base.errors import ConfigError
 from ray_wds.launch import reporting
 from ray_wds.training.config import TrainConfig
 
 if TYPE_CHECKING:
-    from ray_wds.launch.hosts import FolderHost
+    from ray_wds.launch.hosts.plain import FolderHost
 
 log = logging.getLogger(__name__)
 
@@ -36,9 +36,9 @@ def train_loop(config: Mapping[str, Any] | TrainConfig) -> dict[str, Any]:
 
 
 def train_here(config: TrainConfig, backend: str | None = None) -> dict[str, Any]:
-    from ray_wds.data.seeding import preserved_globals
+    from ray_wds.base.seeding import preserved_globals
     from ray_wds.training.preflight import check_names
-    from ray_wds.training.run import Run
+    from ray_wds.training.trainer import Run
 
     check_names(config)
     show_progress()
@@ -64,12 +64,12 @@ def show_progress() -> None:
 
 @contextlib.contextmanager
 def _host(config: TrainConfig, backend: str | None) -> Iterator["FolderHost"]:
-    from ray_wds.launch.hosts import PlainHost, plain_device
+    from ray_wds.launch.hosts.plain import PlainHost, plain_device
 
     session = reporting.current_session()
     with tempfile.TemporaryDirectory(prefix="ray_wds-", dir=session and session.scratch) as scratch:
         if session or reporting.in_train_worker():
-            from ray_wds.launch.ray_hosts import TrainHost, TrialHost
+            from ray_wds.launch.hosts.ray_hosts import TrainHost, TrialHost
 
             if not session:  # PBT copies a config to a trial that keeps its own workers
                 _check_ranks(config)
@@ -94,7 +94,7 @@ def _check_ranks(config: TrainConfig) -> None:
 
 def _refuse_lost_paths(config: Mapping[str, Any]) -> None:
     """Explain why a relative path, which was right on the driver, is not found on a worker."""
-    from ray_wds.data.locations import scheme
+    from ray_wds.data.storage.locations import scheme
 
     if not (reporting.current_session() or reporting.in_train_worker()):
         return

@@ -11,7 +11,7 @@ from typing import Any
 
 import ray
 
-from ray_wds.data.environment import environment
+from ray_wds.base.environment import environment
 
 TESTED_VERSIONS = ("2.51.2", "2.61.0")
 SNAPSHOT_FILE = "checkpoint_manager_snapshot.json"  # Ray Train's list of a run's checkpoints

@@ -11,7 +11,7 @@ import weakref
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
-from ray_wds.data.errors import ConfigError
+from ray_wds.base.errors import ConfigError
 
 if TYPE_CHECKING:
     from ray_wds.launch.tune.session import Session

@@ -9,11 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from ray_wds.data.errors import ConfigError, check_count, unknown
-from ray_wds.data.locations import redact
-from ray_wds.data.patterns import Shards, absolute, absolute_patterns
-from ray_wds.data.sizes import parse_size
-from ray_wds.data.source import DataSource
+from ray_wds.base.errors import ConfigError, check_count, unknown
+from ray_wds.base.sizes import parse_size
+from ray_wds.data.source.data_source import DataSource
+from ray_wds.data.storage.locations import redact
+from ray_wds.data.storage.patterns import Shards, absolute, absolute_patterns
 
 Named = str | Callable[..., Any]  # a callable, or its name as "package.module:function"
 Location = str | os.PathLike[str]

@@ -1,6 +1,6 @@
 """The errors of training that a user can act on."""
 
-from ray_wds.data.errors import ConfigError, SampleError, ShardError
+from ray_wds.base.errors import ConfigError, SampleError, ShardError
 
 
 class CheckpointError(ValueError):

@@ -2,10 +2,10 @@
 
 import torch
 
-from ray_wds.data.loader import Loader
+from ray_wds.data.loader.loader import Loader
 from ray_wds.training.group import Group
-from ray_wds.training.learner import Learner
-from ray_wds.training.objective import Tally, means
+from ray_wds.training.step.learner import Learner
+from ray_wds.training.step.objective import Tally, means
 
 
 def evaluate(learner: Learner, loader: Loader | None, group: Group) -> dict[str, float]:

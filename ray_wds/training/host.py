@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from ray_wds.training.checkpoint import Stored
+from ray_wds.training.state.checkpoint import Stored
 
 Metrics = dict[str, Any]
 

@@ -4,7 +4,7 @@ import pkgutil
 from collections.abc import Callable
 from typing import Any
 
-from ray_wds.data.errors import ConfigError
+from ray_wds.base.errors import ConfigError
 
 
 def resolve(key: str, value: Any) -> Callable[..., Any]:

@@ -1,13 +1,13 @@
 """Finds what is wrong with a config before any worker starts."""
 
-from ray_wds.data.schedule import Schedule
-from ray_wds.data.settings import check_enough, global_batch
-from ray_wds.training import inputs
+from ray_wds.data.loader.options import check_enough, global_batch
+from ray_wds.data.plan.schedule import Schedule
+from ray_wds.training import loaders as inputs
 from ray_wds.training.config import TrainConfig
-from ray_wds.training.models import find_factory
+from ray_wds.training.metrics.trackers import check_trackers
 from ray_wds.training.named import resolve
-from ray_wds.training.optimizers import find_optimizer
-from ray_wds.training.trackers import check_trackers
+from ray_wds.training.step.models import find_factory
+from ray_wds.training.step.optimizers import find_optimizer
 
 
 def check_names(config: TrainConfig) -> None:

@@ -7,14 +7,14 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from ray_wds.data.batching import BatchTransform
-from ray_wds.data.decoding import bad_field, describe
-from ray_wds.data.errors import ConfigError, check_count, unknown
-from ray_wds.data.shard import Sample
-from ray_wds.vision import geometry
+from ray_wds.base.errors import ConfigError, check_count, unknown
+from ray_wds.data.samples.batching import BatchTransform
+from ray_wds.data.samples.decoding import bad_field, describe
+from ray_wds.data.shards.shard import Sample
+from ray_wds.vision import crops as geometry
 from ray_wds.vision.buffers import empty_floats
+from ray_wds.vision.codecs.encoded_image import Picture
 from ray_wds.vision.fields import IMAGE_FIELDS, find_image, read_label
-from ray_wds.vision.picture import Picture
 
 _Channels = float | Sequence[float]
 _PRESETS: dict[str, tuple[int | None, _Channels, _Channels]] = {  # size, mean, deviation

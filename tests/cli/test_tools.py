@@ -10,7 +10,7 @@ from PIL import Image
 
 from ray_wds import DataSource, TrainConfig, decode
 from ray_wds.cli.main import COMMANDS, main
-from ray_wds.launch.search_space import parse_space
+from ray_wds.launch.driver.search_space import parse_space
 from tests.support.processes import flags, python
 from tests.support.shard_cases import labelled, photo
 from tests.support.shards import write_shards, write_tar

@@ -16,7 +16,9 @@ import psutil
 
 # Ranks fork from one process that has imported torch, so each starts in milliseconds.
 context = multiprocessing.get_context("forkserver")
-context.set_forkserver_preload(["torch._dynamo", "ray_wds.training.run", "ray_wds.launch.hosts"])
+context.set_forkserver_preload(
+    ["torch._dynamo", "ray_wds.training.trainer", "ray_wds.launch.hosts.plain"]
+)
 
 
 class Ranks:

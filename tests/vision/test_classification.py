@@ -13,8 +13,10 @@ from torchvision import transforms as T
 from torchvision.transforms import functional as F
 
 from ray_wds import ConfigError, Loader, SampleError
-from ray_wds.vision import ImageClassification, geometry, turbojpeg
-from ray_wds.vision.picture import Picture
+from ray_wds.vision import ImageClassification
+from ray_wds.vision import crops as geometry
+from ray_wds.vision.codecs import turbojpeg
+from ray_wds.vision.codecs.encoded_image import Picture
 from tests.support.isolation import TURBOJPEG
 from tests.support.shard_cases import encode
 from tests.support.shards import open_image, write_shards

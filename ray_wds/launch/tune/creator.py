@@ -6,7 +6,7 @@ from typing import Any
 
 from ray import cloudpickle, tune
 
-from ray_wds.data.errors import ConfigError
+from ray_wds.base.errors import ConfigError
 from ray_wds.launch import ray_private
 from ray_wds.launch.tune.resources import Reservation
 from ray_wds.launch.tune.trial import TrialMixin, run_trial

@@ -7,7 +7,7 @@ from typing import Any
 
 from ray import tune
 
-from ray_wds.data.errors import ConfigError, check_count
+from ray_wds.base.errors import ConfigError, check_count
 
 _ACCELERATOR = "accelerator_type:"
 Labels = dict[str, str]

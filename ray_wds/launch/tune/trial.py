@@ -10,10 +10,10 @@ from typing import Any
 import ray
 from ray import cloudpickle, tune
 
-from ray_wds.data.environment import environment
+from ray_wds.base.environment import environment
 from ray_wds.launch.ray_private import UnsupportedRay
 from ray_wds.launch.tune.messages import Event, Job, TrialFacts
-from ray_wds.launch.tune.team import Team
+from ray_wds.launch.tune.worker_group import Team
 
 log = logging.getLogger(__name__)
 

@@ -1,0 +1,26 @@
+"""Byte counts as people write and read them."""
+
+import re
+
+from ray_wds.base.errors import ConfigError
+
+_SIZE = re.compile(r"\s*(\d+\.?\d*(?:e\d+)?)\s*(?:([kmgt])(i?))?b?\s*", re.IGNORECASE)
+
+
+def parse_size(name: str, value: float | str) -> int:
+    """Return the bytes in `value`: a number, or text such as "50GB" or "1.5 GiB"."""
+    if match := _SIZE.fullmatch(str(value).replace("e+", "e")):
+        number, prefix, binary = match.groups()
+        power = "kmgt".index(prefix.lower()) + 1 if prefix else 0
+        if size := int(float(number) * (1024 if binary else 1000) ** power):
+            return size
+    raise ConfigError(f'{name} must be a positive number of bytes or like "50GB", not {value!r}.')
+
+
+def format_size(size: float) -> str:
+    """Write a size so that `parse_size` reads it back, to three digits."""
+    for unit in ("B", "kB", "MB", "GB"):
+        if size < 999.5:
+            return f"{size:.3g}{unit}"
+        size /= 1000
+    return f"{size:.3g}TB"

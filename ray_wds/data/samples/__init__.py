@@ -1,0 +1,1 @@
+"""From raw samples to a batch: decoding, transforms and collating."""

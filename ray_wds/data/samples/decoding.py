@@ -1,0 +1,137 @@
+"""`decode`: turns a raw sample's bytes into Python values, by each field's extension."""
+
+import io
+import json
+import pickle
+import zipfile
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from ray_wds.base.errors import ConfigError, SampleError, printable
+from ray_wds.base.limits import FREE_UNPACK_BYTES, MAX_MEMBER_BYTES, MAX_UNPACK_RATIO
+from ray_wds.data.samples.images import open_rgb
+from ray_wds.data.shards.compression import unpacked
+from ray_wds.data.shards.shard import Sample
+
+IMAGE_EXTENSIONS = frozenset(
+    "jpg jpeg jpe jfif png apng webp avif gif bmp tif tiff ppm pgm pbm pnm jp2 j2k ico tga".split()  # noqa: SIM905
+)
+PICKLE_EXTENSIONS = frozenset({"pkl", "pickle", "pyd", "pth"})
+
+
+def decode(sample: Mapping[str, Any], *, allow_pickle: bool = False) -> Sample:
+    """Decode a sample's fields by extension. Fields of unknown type stay bytes.
+
+        decode({"__key__": "a", "jpg": b"...", "cls": b"3"})  # PIL RGB image, and 3
+
+    Unpickling runs code from the shard, so `pkl`, `pickle`, `pyd` and `pth` fields stay bytes too
+    unless `allow_pickle` is set. A field that cannot be decoded raises `SampleError`.
+    """
+    return {field: decode_field(sample, field, allow_pickle) for field in sample}
+
+
+def decode_field(sample: Mapping[str, Any], field: str, allow_pickle: bool = False) -> Any:
+    data = sample[field]
+    if field.startswith("__") or not isinstance(data, bytes):
+        return data
+    extension = field.lower().removesuffix(".gz").rpartition(".")[2]
+    try:
+        if field.lower().endswith(".gz"):
+            data = _gunzip(data)
+        if extension in PICKLE_EXTENSIONS and allow_pickle:
+            return _torch_load(data) if extension == "pth" else pickle.loads(data)
+        if extension in ("npy", "npz"):
+            return _numpy(data, allow_pickle)
+        return _DECODERS[extension](data) if extension in _DECODERS else data
+    except ImportError as error:
+        raise ConfigError(
+            f"Decoding .{extension} fields needs `pip install {error.name}`."
+        ) from None
+    except Exception as error:
+        raise bad_field(sample, field, error) from error
+
+
+def describe(sample: Mapping[str, Any], field: str | None = None) -> str:
+    """Name a sample, or one of its members, and its shard."""
+    key, shard = sample.get("__key__", "?"), sample.get("__url__", "an unknown shard")
+    if field:
+        return f"{printable(f'{key}.{field}')} in {shard}"
+    members = ", ".join(f"{key}.{name}" for name in sample if not str(name).startswith("__"))
+    return printable(f"sample {key} ({members})" if members else f"sample {key}") + f" in {shard}"
+
+
+def bad_field(sample: Mapping[str, Any], field: str, cause: object) -> SampleError:
+    return SampleError(f"{describe(sample, field)} is bad: {printable(str(cause)).rstrip('.')}.")
+
+
+def integer(data: bytes) -> int:
+    try:
+        return int(data.removeprefix(b"\xef\xbb\xbf"))
+    except ValueError:
+        pass
+    try:
+        number = float(_text(data))  # as pandas and NumPy write it: 3.0
+    except ValueError:
+        number = 0.5
+    if not number.is_integer():
+        raise ValueError(f"not an integer ({data[:40]!r})")
+    return int(number)
+
+
+def _text(data: bytes) -> str:
+    return data.decode("utf-16" if data.startswith((b"\xff\xfe", b"\xfe\xff")) else "utf-8-sig")
+
+
+def _gunzip(data: bytes) -> bytes:
+    result = bytearray()
+    for chunk in unpacked(iter([data])):
+        result += chunk
+        if len(result) > MAX_MEMBER_BYTES:
+            raise ValueError(f"it unpacks to over the limit of {MAX_MEMBER_BYTES:,} bytes")
+    return bytes(result)
+
+
+def _numpy(data: bytes, allow_pickle: bool) -> Any:
+    if not data.startswith(b"PK"):
+        return np.lib.format.read_array(io.BytesIO(data), allow_pickle=allow_pickle)
+    size = sum(info.file_size for info in zipfile.ZipFile(io.BytesIO(data)).infolist())
+    if size > min(MAX_MEMBER_BYTES, max(FREE_UNPACK_BYTES, MAX_UNPACK_RATIO * len(data))):
+        raise ValueError(f"it unpacks to {size:,} bytes, over the limit")
+    return dict(np.load(io.BytesIO(data), allow_pickle=allow_pickle))
+
+
+def _torch_load(data: bytes) -> Any:
+    import torch
+
+    return torch.load(io.BytesIO(data), map_location="cpu", weights_only=False)
+
+
+def _tenbin(data: bytes) -> Any:
+    from webdataset import tenbin
+
+    return tenbin.decode_buffer(data)
+
+
+def _msgpack(data: bytes) -> Any:
+    import msgpack
+
+    return msgpack.unpackb(data)
+
+
+def _cbor(data: bytes) -> Any:
+    import cbor2
+
+    return cbor2.loads(data)
+
+
+_DECODERS: dict[str, Callable[[bytes], Any]] = {
+    **dict.fromkeys(IMAGE_EXTENSIONS, open_rgb),
+    **dict.fromkeys(("cls", "cls2", "index", "inx", "id"), integer),
+    **dict.fromkeys(("txt", "text", "transcript"), _text),
+    **dict.fromkeys(("json", "jsn"), json.loads),
+    **dict.fromkeys(("ten", "tb"), _tenbin),
+    **dict.fromkeys(("mp", "msg", "msgpack"), _msgpack),
+    "cbor": _cbor,
+}

@@ -1,0 +1,249 @@
+"""Walks a tar's headers. Unlike `tarfile`, it is fast and never stops silently at damage."""
+
+import os
+import posixpath
+from dataclasses import dataclass, field
+from zlib import adler32
+
+from ray_wds.base.errors import ShardError, printable
+from ray_wds.base.limits import MAX_END_PADDING_BYTES, MAX_HEADER_BYTES, MAX_MEMBER_BYTES
+from ray_wds.data.shards.tar_plain import BLOCK, list_plain_start
+
+_RECORD = 20 * BLOCK  # what GNU tar and Python pad an archive to
+_ZERO_BLOCK = bytes(BLOCK)
+_REFETCH = "Fetch the shard again."
+
+_HARD_LINK, _SYMLINK = b"12"
+_DATALESS = frozenset(b"123456")  # links, devices, folders and FIFOs, whatever their size says
+_EXTENSIONS = frozenset(b"xXLK")  # PAX headers and GNU long names, which describe the next member
+_IGNORED = frozenset(b"gVDN")  # global PAX header, volume label, GNU folder listing and renames
+_UNSUPPORTED = {ord("S"): "a sparse file", ord("M"): "continued from another volume"}
+
+
+@dataclass
+class Listing:
+    """The files of a tar, as (name, offset of the data, size), in order."""
+
+    files: list[tuple[str, int, int]] = field(default_factory=list)
+    dangling: dict[str, str] = field(default_factory=dict)  # link -> its target outside the tar
+    closed: bool = False  # whether end-of-archive blocks follow the last member
+
+
+def list_tar(fd: int, size: int, shard: str) -> Listing:
+    """List the first `size` bytes of `fd`, verifying every header. `shard` is for messages."""
+    if size == 0:
+        raise ShardError(f"{shard} is an empty file. {_REFETCH}")
+    files, at = list_plain_start(fd, size)
+    listing = Listing(files)
+    links: dict[int, str] = {}  # place in `files` -> path of the target
+    extended: dict[bytes, bytes] = {}
+    buffer, buffer_start, buffer_end, read_size = b"", 0, 0, 0
+    archive_start = 0
+
+    while at < size:
+        if at + BLOCK > buffer_end:
+            # Read far ahead among small members, and only the headers among large ones.
+            read_size = min(2 * read_size, 1 << 20) if buffer and at - buffer_end < 8192 else 4096
+            buffer = os.pread(fd, min(read_size, size - at), at)
+            buffer_start, buffer_end = at, at + len(buffer)
+        header = buffer[at - buffer_start : at - buffer_start + BLOCK]
+        try:
+            # Adler-32's low half is one plus the sum of the bytes, which is tar's checksum.
+            stored = header[148:156]
+            total = (adler32(header) & 0xFFFF) - (adler32(stored) & 0xFFFF) + 256
+            sound = len(header) == BLOCK and (total - int(stored.strip(b"\0 "), 8)) % 65521 == 0
+        except ValueError:
+            sound = False
+        if not sound:
+            if header == _ZERO_BLOCK and not extended:
+                at = archive_start = _skip_end_blocks(fd, size, shard, at, archive_start)
+                listing.closed = at >= size
+                continue
+            if not _has_signed_checksum(header):
+                raise _bad_header(shard, header, at, at == archive_start, files)
+
+        kind = header[156]
+        raw_name = header[:100].partition(b"\0")[0]
+        if header[345] and header[257:263] == b"ustar\0":
+            raw_name = header[345:500].partition(b"\0")[0] + b"/" + raw_name
+        digits = header[124:136].strip(b"\0 ")
+        try:
+            length = int(digits, 8) if digits.isdigit() else _wide_number(header[124:136])
+            if extended and kind not in _EXTENSIONS:
+                raw_name = extended.get(b"path") or raw_name
+                length = _decimal(extended[b"size"]) if b"size" in extended else length
+        except ValueError:
+            raise ShardError(f"{shard} has a header with no valid size at byte {at:,}.") from None
+        name = raw_name.decode("utf-8", "surrogateescape")
+        start = at + BLOCK
+
+        if kind in _DATALESS:
+            length = 0
+        elif start + length > size:
+            raise ShardError(
+                f"{shard} is truncated: it ends inside {printable(name)} "
+                f"({size - start:,} of {length:,} bytes). {_REFETCH}"
+            )
+        at = start + length + -length % BLOCK
+
+        if kind == 48 and not extended and length <= MAX_MEMBER_BYTES:  # a plain file
+            files.append((name, start, length))
+        elif kind in _EXTENSIONS:
+            extended |= _read_extension(fd, shard, kind, start, length)
+        elif kind not in _IGNORED:
+            if kind in (_HARD_LINK, _SYMLINK):
+                target = extended.get(b"linkpath") or header[157:257].partition(b"\0")[0]
+                folder = posixpath.dirname(name) if kind == _SYMLINK else ""
+                links[len(files)] = posixpath.join(
+                    folder, target.decode("utf-8", "surrogateescape")
+                )
+                files.append((name, 0, 0))
+            elif kind not in _DATALESS:
+                _check_supported(shard, name, kind, length, extended)
+                files.append((name, start, length))
+            extended = {}
+
+    if extended:
+        raise ShardError(f"{shard} is truncated: it ends inside a header. {_REFETCH}")
+    if links:
+        _resolve_links(listing, links)
+    return listing
+
+
+def is_tar_header(block: bytes) -> bool:
+    """Tell whether a block has a tar header's checksum."""
+    return _has_checksum(block, sum(block[:148] + block[156:BLOCK]))
+
+
+def _has_signed_checksum(block: bytes) -> bool:
+    """Old Sun and NeXT tars summed the bytes as signed."""
+    return _has_checksum(block, sum(memoryview(block[:148] + block[156:]).cast("b")))
+
+
+def _has_checksum(block: bytes, total: int) -> bool:
+    stored = block[148:156].partition(b"\0")[0].strip().lstrip(b"0")
+    return len(block) >= BLOCK and stored == b"%o" % (total + 256)
+
+
+def _wide_number(text: bytes) -> int:
+    if text[0] == 0x80:  # GNU's base 256
+        return int.from_bytes(text[1:])
+    digits = text.partition(b"\0")[0].strip() or b"0"
+    if not digits.isdigit():
+        raise ValueError(text)
+    return int(digits, 8)
+
+
+def _decimal(text: bytes) -> int:
+    if not text.isdigit():
+        raise ValueError(text)
+    return int(text)
+
+
+def _read_extension(fd: int, shard: str, kind: int, start: int, length: int) -> dict[bytes, bytes]:
+    if length > MAX_HEADER_BYTES:
+        raise ShardError(
+            f"{shard} has an extended header of {length:,} bytes at byte {start:,}, "
+            f"over the limit of {MAX_HEADER_BYTES:,}."
+        )
+    data = os.pread(fd, length, start)
+    if kind in b"LK":
+        return {b"path" if kind == ord("L") else b"linkpath": data.partition(b"\0")[0]}
+    records = {b"": b""}  # never empty, so that a header with no member after it is noticed
+    at = 0
+    try:
+        while at < len(data) and data[at]:
+            space = data.index(b" ", at)
+            end = at + _decimal(data[at:space])
+            key, value = data[space + 1 : end].split(b"=", 1)
+            if end > len(data) or not value.endswith(b"\n"):
+                raise ValueError(value)
+            if key in (b"path", b"linkpath"):
+                records[key] = value[:-1].partition(b"\0")[0]
+            elif len(value) > 1:
+                records[key] = value[:-1]
+            at = end
+    except ValueError:
+        raise ShardError(f"{shard} has a damaged PAX header at byte {start:,}.") from None
+    return records
+
+
+def _check_supported(
+    shard: str, name: str, kind: int, length: int, extended: dict[bytes, bytes]
+) -> None:
+    if any(key.startswith(b"GNU.sparse.") for key in extended):
+        kind = ord("S")
+    if kind in _UNSUPPORTED:
+        raise ShardError(
+            f"{printable(name)} in {shard} is {_UNSUPPORTED[kind]}, which cannot be read in "
+            "place. Pack the shard again without tar's --sparse or --multi-volume."
+        )
+    if length > MAX_MEMBER_BYTES:
+        raise ShardError(
+            f"{printable(name)} in {shard} has {length:,} bytes, "
+            f"over the limit of {MAX_MEMBER_BYTES:,} for one member."
+        )
+
+
+def _skip_end_blocks(fd: int, size: int, shard: str, start: int, archive_start: int) -> int:
+    """Return where the next concatenated archive begins. Zeros that no tar pads with are a gap."""
+    zeros = os.pread(fd, min(4 * _RECORD, size - start), start)
+    if not zeros.strip(b"\0"):
+        zeros = os.pread(fd, min(MAX_END_PADDING_BYTES, size - start), start)
+    run = len(zeros) - len(zeros.lstrip(b"\0"))
+    if start + run == size:
+        return size
+    run -= run % BLOCK
+    fills_record = (start + run - archive_start) % _RECORD == 0
+    if run == 2 * BLOCK or (fills_record and 2 * BLOCK < run <= 3 * _RECORD):
+        return start + run
+    raise ShardError(
+        f"{shard} has zeros where a header should be, at byte {start:,}. "
+        f"A download left a gap or never finished. {_REFETCH}"
+    )
+
+
+def _bad_header(
+    shard: str, block: bytes, at: int, opens_archive: bool, files: list[tuple[str, int, int]]
+) -> ShardError:
+    if at == 0 and (other := _other_format(block)):
+        return ShardError(f"{shard} is {other}")
+    place = f"at byte {at:,}" + (f", after {printable(files[-1][0])}" if files else "")
+    if opens_archive and at:
+        return ShardError(f"{shard} has end blocks and then no valid header {place}. {_REFETCH}")
+    if len(block) < BLOCK:
+        return ShardError(f"{shard} is truncated: it ends inside a header {place}. {_REFETCH}")
+    return ShardError(
+        f"{shard} has a header with a wrong checksum {place}: it is damaged or not a tar. "
+        + _REFETCH
+    )
+
+
+def _other_format(start: bytes) -> str | None:
+    text = start.lstrip(b"\xef\xbb\xbf \t\r\n").lower()
+    if text.startswith((b"<!doctype html", b"<html")):
+        return "an HTML page, not a tar. The download probably needed a sign-in."
+    if text.startswith(b"<?xml"):
+        return f"an XML document, not a tar; probably a server's error message. {_REFETCH}"
+    if text.startswith(b"version https://git-lfs"):
+        return "a Git LFS pointer, not a tar. Run `git lfs pull` in its repository."
+    if start.startswith((b"PK\3\4", b"PAR1")):
+        return "a zip or Parquet file, not a tar. Write shards from it with ray_wds.pack."
+    return None
+
+
+def _resolve_links(listing: Listing, links: dict[int, str]) -> None:
+    """Give each link the data of its target in the same tar. The file system is never asked."""
+    files, normal = listing.files, posixpath.normpath
+    data = {normal(file[0]): file[1:] for i, file in enumerate(files) if i not in links}
+    targets = {normal(files[i][0]): normal(target) for i, target in links.items()}
+    for i, target in links.items():
+        path = normal(target)
+        for _ in range(40):  # Linux follows as many
+            if path in data or path not in targets:
+                break
+            path = targets[path]
+        if path in data:
+            files[i] = (files[i][0], *data[path])
+        else:
+            listing.dangling[files[i][0]] = target

@@ -1,0 +1,74 @@
+"""The quick way through a tar's usual start: plain files, one after another.
+
+It follows the sizes alone, and then verifies all the headers at once. It gives up at the first one
+that is unusual or wrong, where `tar.list_tar` takes over and says what it is.
+"""
+
+import os
+
+import numpy as np
+
+from ray_wds.base.limits import MAX_MEMBER_BYTES
+
+BLOCK = 512
+_AT_ONCE = 1024  # headers: they stay in the CPU's cache
+_PLAIN_FILE = ord("0")
+_OCTAL = 8 ** np.arange(5, -1, -1)
+
+
+def list_plain_start(fd: int, size: int) -> tuple[list[tuple[str, int, int]], int]:
+    """Return (name, offset, size) of the leading plain files, and where the next header is."""
+    files: list[tuple[str, int, int]] = []
+    at = 0
+    while True:
+        headers, starts, sizes, end = _follow(fd, size, at)
+        names = _verified_names(headers)
+        files += zip(names, starts, sizes, strict=False)
+        if len(names) < _AT_ONCE:
+            return files, starts[len(names)] - BLOCK if len(names) < len(starts) else end
+        at = end
+
+
+def _follow(fd: int, size: int, at: int) -> tuple[list[bytes], list[int], list[int], int]:
+    headers, starts, sizes = [], [], []
+    buffer, base, buffered, read_size = b"", at, 0, 1024
+    for _ in range(_AT_ONCE):
+        i = at - base
+        if i + BLOCK > buffered:
+            # Read far ahead among small members, and only the headers among large ones.
+            read_size = min(2 * read_size, 1 << 17) if i - buffered < 8192 else 2048
+            buffer = os.pread(fd, read_size, at)
+            base, buffered, i = at, len(buffer), 0
+        header = buffer[i : i + BLOCK]
+        try:
+            length = int(header[124:135], 8)
+        except ValueError:
+            break
+        start = at + BLOCK
+        if (
+            not 0 <= length <= size - start
+            or header[156] != _PLAIN_FILE
+            or length > MAX_MEMBER_BYTES
+        ):
+            break
+        headers.append(header)
+        starts.append(start)
+        sizes.append(length)
+        at = start + (length + BLOCK - 1 & -BLOCK)
+    return headers, starts, sizes, at
+
+
+def _verified_names(headers: list[bytes]) -> list[str]:
+    """Return the names of the headers before the first that is not sound and simple."""
+    blocks = np.frombuffer(b"".join(headers), np.uint8).reshape(-1, BLOCK)
+    checksums, digits = blocks[:, 148:156], blocks[:, 124:135]
+    totals = blocks.sum(1, np.uint32) - checksums.sum(1, np.uint32) + 8 * ord(" ")
+    sound = totals == (checksums[:, :6].astype(np.int64) - ord("0")) @ _OCTAL
+    sound &= (
+        (digits >= ord("0")).all(1) & (digits <= ord("7")).all(1) & (blocks[:, 135] <= ord(" "))
+    )
+    sound &= blocks[:, 345] == 0  # a name with a prefix
+    count = len(sound) if sound.all() else int(sound.argmin())
+    padded = np.ascontiguousarray(blocks[:count, :100]).view("S100").ravel().tolist()
+    names = b"\0".join(padded).decode("utf-8", "surrogateescape").split("\0")
+    return names if len(names) == count else []  # or else a name had junk after its end

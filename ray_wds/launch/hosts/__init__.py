@@ -1,0 +1,1 @@
+"""What gives the training loop a device and a folder: Ray Train, Tune or plain Python."""

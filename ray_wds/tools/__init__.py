@@ -1,0 +1,1 @@
+"""What the commands for shards do: inspect, preview, profile, simulate and pack."""

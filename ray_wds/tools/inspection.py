@@ -1,0 +1,118 @@
+"""Finds out what shards hold: fields, sizes, labels, and what is bad."""
+
+import contextlib
+import os
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+
+from ray_wds.base.errors import SampleError, ShardError
+from ray_wds.data.samples.decoding import decode_field, describe
+from ray_wds.data.shards.shard import Sample, Shard
+from ray_wds.data.source.catalog import Catalog
+from ray_wds.data.source.data_source import DataSource
+from ray_wds.data.source.scan import usable_cores
+from ray_wds.vision.fields import IMAGE_FIELDS, read_label
+
+_EXAMPLES = 20  # samples named per set of fields
+
+
+@dataclass
+class Survey:
+    counts: list[int] = field(default_factory=list)  # of each readable shard
+    sizes: list[int] = field(default_factory=list)
+    field_counts: Counter[str] = field(default_factory=Counter)
+    field_bytes: Counter[str] = field(default_factory=Counter)
+    examples: dict[frozenset[str], list[str]] = field(default_factory=dict)
+    labels: Counter[int] = field(default_factory=Counter)
+    same_as_previous: int = 0  # samples with the label of the one before
+    bad: list[str] = field(default_factory=list)
+
+    @property
+    def samples(self) -> int:
+        return sum(self.counts)
+
+    @property
+    def is_sorted_by_label(self) -> bool:
+        """Whether neighbours share a label far more often than chance would have it."""
+        total = self.labels.total()
+        if len(self.labels) < 2:
+            return False
+        chance = sum((count / total) ** 2 for count in self.labels.values())
+        return self.same_as_previous / total > (1 + chance) / 2
+
+    def incomplete(self) -> list[str]:
+        """Name samples that lack a field which most have. Any kind of image will do for another."""
+        common = {name for name, count in self.field_counts.items() if 2 * count > self.samples}
+        lines = []
+        for fields, names in self.examples.items():
+            missing = common - fields - set(IMAGE_FIELDS if fields & set(IMAGE_FIELDS) else ())
+            lines += [f"{name} has no {', '.join(sorted(missing))}." for name in names if missing]
+        return lines
+
+    def add(self, other: "Survey") -> None:
+        for name in ("counts", "sizes", "bad"):
+            getattr(self, name).extend(getattr(other, name))
+        for name in ("field_counts", "field_bytes", "labels"):
+            getattr(self, name).update(getattr(other, name))
+        for fields, names in other.examples.items():
+            self.examples[fields] = [*self.examples.get(fields, ()), *names][:_EXAMPLES]
+        self.same_as_previous += other.same_as_previous
+
+
+def survey(source: DataSource, label_field: str, verify: bool) -> Survey:
+    """Go through every shard, past any that is bad. Only `verify` reads more than the labels."""
+    catalog, whole = source._catalog, Survey()
+    catalog.check_present(range(len(catalog.urls)))
+
+    def survey_one(number: int) -> Survey:
+        try:
+            catalog.opener.summarize(catalog.urls[number])
+            with catalog.open(number) as shard:
+                return _survey_shard(shard, label_field, verify)
+        except ShardError as error:
+            return Survey(bad=[str(error)])
+
+    pool = ThreadPoolExecutor(usable_cores() if verify or not catalog.in_place else 1)
+    try:
+        for part in pool.map(survey_one, range(len(catalog.urls))):
+            whole.add(part)
+    finally:
+        pool.shutdown(cancel_futures=True)
+    if len(whole.counts) == len(catalog.urls):
+        whole.bad += _wrong_counts(catalog, whole.counts)
+    return whole
+
+
+def _wrong_counts(catalog: Catalog, found: list[int]) -> list[str]:
+    try:
+        pairs = enumerate(zip(found, catalog.counts.tolist(), strict=True))
+    except ShardError as error:
+        return [str(error)]
+    return [str(catalog.wrong_count(i, real, said)) for i, (real, said) in pairs if real != said]
+
+
+def _survey_shard(shard: Shard, label_field: str, verify: bool) -> Survey:
+    part = Survey([shard.summary.samples], [shard.summary.tar_bytes])
+    previous = None
+    for number in range(shard.summary.samples):
+        key, fields, numbers = shard.look_up(number)
+        part.field_counts.update(fields)
+        part.field_bytes.update(dict(zip(fields, numbers[1::2], strict=True)))
+        sample: Sample = {"__key__": key, "__url__": shard.name}
+        for name, offset, size in zip(fields, numbers[::2], numbers[1::2], strict=True):
+            wanted = verify or f"{label_field.lower()}.".startswith(f"{name}.")
+            sample[name] = os.pread(shard.tar.fd, size, offset) if wanted else None
+        if len(names := part.examples.setdefault(frozenset(fields), [])) < _EXAMPLES:
+            names.append(describe(sample))
+        for name in fields if verify else ():
+            try:
+                decode_field(sample, name)
+            except SampleError as error:
+                part.bad.append(str(error))
+        with contextlib.suppress(SampleError):
+            label = read_label(sample, label_field)
+            part.labels[label] += 1
+            part.same_as_previous += label == previous
+            previous = label
+    return part

@@ -1,0 +1,43 @@
+"""Draws a labelled sheet of samples, cropped and augmented as a model will see them."""
+
+import numpy as np
+from PIL import Image, ImageDraw, ImageOps
+
+from ray_wds.base.errors import ConfigError, SampleError, printable
+from ray_wds.base.permutation import derive
+from ray_wds.data.loader.loader import Loader
+from ray_wds.data.source.data_source import DataSource
+from ray_wds.vision.classification import ImageClassification
+
+_COLUMNS, _ROWS, _TILE, _CAPTION, _GAP = 8, 4, 160, 16, 6
+
+
+def draw_preview(source: DataSource, images: ImageClassification, path: str) -> int:
+    """Write the sheet, passing over bad samples, and return how many it shows."""
+    tiles, failure = [], None
+    loader = Loader(source, 2 * _COLUMNS * _ROWS, shuffle=True, collate_fn=list, world_size=1)
+    for number, sample in enumerate(next(iter(loader))):
+        try:
+            pixels, labels = images._collate([images._prepare(sample, derive(number))])
+        except SampleError as error:
+            failure = error
+            continue
+        image = Image.fromarray(np.ascontiguousarray(pixels[0].permute(1, 2, 0)))
+        tiles.append((image, f"{int(labels[0])}: {printable(sample['__key__'])[-20:]}"))
+    if failure and not tiles:
+        raise failure
+    tiles = tiles[: _COLUMNS * _ROWS]
+
+    width, height = _TILE + _GAP, _TILE + _CAPTION + _GAP
+    size = min(len(tiles), _COLUMNS) * width + _GAP, -(-len(tiles) // _COLUMNS) * height + _GAP
+    sheet = Image.new("RGB", size, "white")
+    for number, (image, caption) in enumerate(tiles):
+        x, y = _GAP + number % _COLUMNS * width, _GAP + number // _COLUMNS * height
+        method = Image.Resampling.NEAREST if max(image.size) < _TILE else Image.Resampling.BILINEAR
+        sheet.paste(ImageOps.contain(image, (_TILE, _TILE), method), (x, y))
+        ImageDraw.Draw(sheet).text((x, y + _TILE + 2), caption, fill="black")
+    try:
+        sheet.save(path)
+    except (OSError, ValueError) as error:
+        raise ConfigError(f"Cannot write {path}: {error}.") from None
+    return len(tiles)

@@ -1,0 +1,1 @@
+"""What a run must keep in order to resume."""

@@ -1,0 +1,1 @@
+"""One optimizer step: the model, the loss, the optimizer and its learning rate."""

@@ -1,0 +1,1 @@
+"""Image decoders, each for the files on which it is the fastest."""

@@ -1,0 +1,231 @@
+"""`train_loop` computes the right gradients and metrics, on one rank and on several."""
+
+import logging
+import math
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+from torch.nn.functional import cross_entropy
+
+from ray_wds import ConfigError, DataSource, Loader, TrainConfig, build_model, decode, train_loop
+from ray_wds.training.metrics import meter
+from ray_wds.training.step.lr_schedule import lr_factor
+from ray_wds.vision import ImageClassification
+from tests.support.processes import on_ranks
+from tests.support.runs import assert_same_weights, checkpoints, load, model_of
+from tests.support.shards import write_images, write_shards
+
+
+def fixed_linear(num_classes):
+    model = nn.Sequential(nn.Flatten(), nn.Linear(192, num_classes))
+    for parameter in model.parameters():
+        nn.init.constant_(parameter, 0.01)
+    return model
+
+
+def evaluate(model, shards):
+    images, labels = next(iter(Loader(shards, 1000, transform=ImageClassification("plain"))))
+    output = model(images)
+    return cross_entropy(output, labels).item(), (output.argmax(1) == labels).double().mean().item()
+
+
+@pytest.mark.parametrize(("world_size", "accumulate"), [(2, 1), (3, 2), (1, 4)])
+def test_weights_do_not_depend_on_ranks_or_accumulation(config, tmp_path, world_size, accumulate):
+    config |= {"max_steps": 30, "weight_decay": 0.01, "clip_grad": 2.0}
+    alone = train_loop(config | {"name": "alone"})
+    results = on_ranks(world_size, lambda: train_loop(config | {"grad_accum_steps": accumulate}))
+    assert_same_weights(tmp_path / "alone", tmp_path / "run", 1e-6)
+    assert all(result == results[0] for result in results)
+    for name in ("epoch", "step", "samples_seen", "train_loss", "train_acc", "val_acc", "lr"):
+        assert results[0][name] == pytest.approx(alone[name], abs=1e-6)
+    assert (alone["step"], alone["epoch"], alone["val_samples"]) == (30, 3, 23)
+
+
+def test_skipped_samples_and_stand_ins_carry_no_weight(config, tmp_path):
+    bad, preset = {0, 1, 2, 3, 4, 5, 6, 20, 22}, ImageClassification("plain")
+
+    def transform(sample):
+        if int(sample["__key__"]) in bad:
+            raise OSError("unreadable")
+        return preset(sample)
+
+    config |= {"model": fixed_linear, "transform": transform, "on_error": "skip", "max_steps": 3}
+    result = on_ranks(2, lambda: train_loop(config | {"shuffle": False}))[0]
+    assert (result["skipped_samples"], result["val_samples"]) == (9, 14)
+
+    model, source = fixed_linear(3), DataSource(config["train_shards"])
+    optimizer = torch.optim.SGD(model.parameters(), 0.01, momentum=0.9)
+    for first in (0, 13, 26):
+        good = [preset(source[i]) for i in range(first, first + 13) if i not in bad]
+        images, labels = torch.utils.data.default_collate(good)
+        optimizer.zero_grad()
+        cross_entropy(model(images), labels).backward()
+        optimizer.step()
+    torch.testing.assert_close(
+        load(tmp_path / "run")["model"], model.state_dict(), rtol=0, atol=1e-6
+    )
+
+
+@pytest.mark.parametrize("val_count", [2, 23])
+def test_validation_equals_a_plain_evaluation_of_the_checkpoint(config, tmp_path, val_count):
+    config |= {"model": "small_cnn", "val_shards": write_images(tmp_path / "v", [val_count])}
+    result = on_ranks(3, lambda: train_loop(config))[2]
+    expected = evaluate(model_of(tmp_path / "run", "small_cnn", 3), config["val_shards"])
+    assert (result["val_loss"], result["val_acc"]) == pytest.approx(expected, abs=1e-5)
+    assert result["val_samples"] == val_count
+
+
+def test_batch_norm_survives_a_single_sample(config):
+    def model(num_classes):
+        return nn.Sequential(nn.Flatten(), nn.BatchNorm1d(192), nn.Linear(192, num_classes))
+
+    result = train_loop(config | {"model": model, "global_batch_size": 3, "grad_accum_steps": 2})
+    assert result["samples_seen"] == 101
+
+
+def test_a_regression_with_the_users_own_parts(config, tmp_path):
+    def transform(sample):
+        x = decode(sample)["json"]
+        return {"x": torch.tensor([x]), "name": sample["__key__"]}, torch.tensor([3 * x + 1])
+
+    class Line(nn.Linear):
+        def forward(self, batch):
+            assert len(batch["name"]) == len(batch["x"])
+            return super().forward(batch["x"])
+
+    shards = write_shards(tmp_path, [40], lambda n: {"json": b"%f" % (n / 40)})
+    own = {"model": lambda num_classes: Line(1, 1), "transform": transform, "loss": nn.MSELoss()}
+    data = {"train_shards": shards, "val_shards": shards, "grad_accum_steps": 2}
+    result = train_loop(config | own | data | {"max_steps": 90, "lr": 0.2})
+    assert result["val_loss"] < 1e-3
+    assert "val_acc" not in result
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"amp": "bf16"},
+        {"amp": "fp16", "clip_grad": 5},
+        {"optimizer": "AdamW", "lr": 0.003, "weight_decay": 0.01},
+        {"optimizer": "torch.optim:RMSprop", "lr": 0.001},
+        {"optimizer": lambda parameters, lr: torch.optim.Adam(parameters, lr)},
+        {"lr_schedule": "cosine", "warmup_epochs": 1, "loader_workers": 1},
+        {"resampled": True, "steps_per_epoch": 8, "val_steps": 1},
+    ],
+)
+def test_options_learn(config, options):
+    result = train_loop(config | {"epochs": 4} | options)
+    assert result["val_acc"] > 0.6
+    assert result["val_samples"] == (13 if "val_steps" in options else 23)
+
+
+def test_autocast_is_in_force(config):
+    types = set()
+    loss = lambda output, target: types.add(output.dtype) or cross_entropy(output, target)  # noqa: E731
+    train_loop(config | {"amp": "bf16", "loss": loss})
+    assert types == {torch.bfloat16}
+
+
+def test_a_torchvision_model_trains_and_sync_bn_is_skipped_with_a_notice(config, tmp_path, caplog):
+    train_loop(config | {"model": "shufflenet_v2_x0_5", "max_steps": 1, "sync_bn": True})
+    assert model_of(tmp_path / "run", "shufflenet_v2_x0_5", 3).fc.out_features == 3
+    assert "SyncBatchNorm needs GPUs" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("options", "factors"),
+    [
+        ({}, {0: 1, 990: 1}),
+        ({"warmup_epochs": 2}, {0: 0.05, 90: 0.5, 200: 1}),
+        ({"lr_schedule": "cosine"}, {0: 1, 500: 0.5, 1000: 0}),
+        ({"lr_schedule": "cosine", "max_steps": 20}, {100: 0.5}),
+        ({"lr_schedule": "multi_step"}, {499: 1, 500: 0.1, 750: 0.01}),
+        ({"lr_schedule": "multistep", "lr_milestones": [1], "lr_gamma": 0.5}, {99: 1, 900: 0.5}),
+    ],
+)
+def test_schedules(options, factors):
+    config = TrainConfig(train_shards="x", epochs=10, **options)
+    assert {
+        seen: lr_factor(config, seen // 10, seen, 10, 100) for seen in factors
+    } == pytest.approx(factors)
+
+
+@pytest.mark.parametrize("length", [{"max_steps": 100}, {"epochs": 10, "steps_per_epoch": 10}])
+def test_a_schedule_set_in_steps_lasts_to_its_end_after_the_batch_shrinks(length):
+    config = TrainConfig(train_shards="x", lr_schedule="cosine", **length)
+    factors = [lr_factor(config, step, 50 * 20 + (step - 50) * 10, 10, 100) for step in (50, 99)]
+    assert factors[0] > 0.2
+    assert 0 < factors[1] < 0.01
+
+
+def test_steps_do_not_wait_for_the_device(config, monkeypatch):
+    reads = []
+    for name in ("item", "tolist", "__bool__", "__float__", "__int__"):
+        real = getattr(torch.Tensor, name)
+        monkeypatch.setattr(torch.Tensor, name, lambda t, real=real: reads.append(1) or real(t))
+    train_loop(config | {"steps_per_epoch": 400, "on_error": "skip", "clip_grad": 1})
+    assert 0 < len(reads) < 100
+
+
+@pytest.mark.parametrize(
+    "own", [None, ImageClassification("plain"), lambda s: (torch.ones(2), int(s["cls"]))]
+)
+def test_a_label_outside_the_classes_stops_even_a_skipping_run(config, own):
+    with pytest.raises(ConfigError, match=r"label 2 of sample .*\.tar is outside num_classes=2"):
+        train_loop(config | {"num_classes": 2, "transform": own, "on_error": "skip"})
+
+
+def test_a_loss_that_is_not_finite_stops_all_ranks_and_the_last_checkpoint_stays(config, tmp_path):
+    calls = iter(range(1000))
+
+    def loss(output, target):
+        poisoned = next(calls) > 13 and torch.distributed.get_rank() == 1
+        return cross_entropy(output, target) * (math.nan if poisoned else 1)
+
+    with pytest.raises(FloatingPointError, match="loss is not finite"):
+        on_ranks(2, lambda: train_loop(config | {"loss": loss, "epochs": 3}))
+    (kept,) = checkpoints(tmp_path / "run")
+    assert load(kept)["model"]["weight"].isfinite().all()
+
+
+def test_progress_is_logged_by_time_and_waiting_for_data_is_said_once(config, caplog, monkeypatch):
+    def slow(sample):
+        for _ in range(100):
+            ImageClassification("plain")._prepare(sample, 0)
+        return torch.ones(2), 0
+
+    monkeypatch.setattr(meter, "_ADVISE_AFTER_S", 0)
+    with caplog.at_level(logging.INFO, "ray_wds"):
+        train_loop(config | {"transform": slow, "log_every_s": 0, "val_shards": None})
+    assert caplog.text.count("train_loss") == 8
+    assert caplog.text.count("raise loader_workers") == 1
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"epoch": 3}, "Unknown config key 'epoch'. Did you mean 'epochs'"),
+        ({"model": "resnet81"}, "Did you mean 'resnet18'"),
+        ({"model": "__import__('os').getcwd()"}, "Unknown model"),
+        ({"model": "no.such:thing"}, "Cannot load model"),
+        ({"model": build_model("trivial", 2)}, "must be a factory"),
+        ({"lr": "0.1"}, "lr must be a number"),
+        ({"epochs": 1.5}, "epochs must be a whole number"),
+        ({"batch_size": 4}, "not both"),
+        ({"num_workers": 4}, "loader_workers"),
+        ({"trackers": ["wand"]}, "Did you mean 'wandb'"),
+        ({"transform": lambda sample: sample["cls"]}, r"pair \(input, target\)"),
+        ({"loss": nn.CrossEntropyLoss(reduction="none")}, "the batch's mean"),
+    ],
+)
+def test_a_bad_config_is_named(config, change, message):
+    with pytest.raises(ConfigError, match=message):
+        train_loop(config | change)
+
+
+def test_a_config_takes_numpy_scalars_and_anchors_its_paths(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    config = TrainConfig(train_shards="a.tar", lr=np.float32(0.5), epochs=np.float64(2))
+    assert config.to_dict() == {"train_shards": f"{tmp_path}/a.tar", "lr": 0.5, "epochs": 2}
