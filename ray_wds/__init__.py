@@ -7,6 +7,8 @@ first used, so importing the package loads neither torch nor Ray.
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from ray_wds.base import old_paths
+
 if TYPE_CHECKING:
     from ray_wds.base.errors import ConfigError, SampleError, ShardError
     from ray_wds.data.loader.loader import Loader
@@ -23,6 +25,8 @@ if TYPE_CHECKING:
     from ray_wds.training.config import TrainConfig
     from ray_wds.training.errors import CheckpointError
     from ray_wds.training.step.models import build_model
+
+old_paths.install()
 
 __version__ = "0.2.0"
 __all__ = [

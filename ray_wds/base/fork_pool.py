@@ -26,6 +26,10 @@ DEPTH = 2  # tasks that one worker holds at a time
 _PR_SET_PDEATHSIG = 1
 
 
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
 class WorkerTraceback(Exception):
     """Carries the traceback of an error raised in a worker."""
 

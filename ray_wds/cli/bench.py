@@ -25,8 +25,8 @@ class Options(ImageOptions):
 
 def main(arguments: list[str]) -> None:
     options = parse(Options, "bench", arguments)
+    from ray_wds.base.fork_pool import usable_cores
     from ray_wds.data.loader.loader import Loader
-    from ray_wds.data.source.scan import usable_cores
     from ray_wds.tools import profiling
     from ray_wds.training.named import resolve
 

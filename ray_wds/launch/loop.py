@@ -38,13 +38,13 @@ def train_loop(config: Mapping[str, Any] | TrainConfig) -> dict[str, Any]:
 def train_here(config: TrainConfig, backend: str | None = None) -> dict[str, Any]:
     from ray_wds.base.seeding import preserved_globals
     from ray_wds.training.preflight import check_names
-    from ray_wds.training.trainer import Run
+    from ray_wds.training.trainer import Trainer
 
     check_names(config)
     show_progress()
     with preserved_globals(), _host(config, backend) as host:
         try:
-            return Run(config, host).train()
+            return Trainer(config, host).train()
         except KeyboardInterrupt as interrupt:
             if host.is_first:
                 interrupt.add_note(f"To continue, run it again with name={host.name!r}.")

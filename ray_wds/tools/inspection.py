@@ -7,11 +7,11 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 
 from ray_wds.base.errors import SampleError, ShardError
+from ray_wds.base.fork_pool import usable_cores
 from ray_wds.data.samples.decoding import decode_field, describe
 from ray_wds.data.shards.shard import Sample, Shard
 from ray_wds.data.source.catalog import Catalog
 from ray_wds.data.source.data_source import DataSource
-from ray_wds.data.source.scan import usable_cores
 from ray_wds.vision.fields import IMAGE_FIELDS, read_label
 
 _EXAMPLES = 20  # samples named per set of fields

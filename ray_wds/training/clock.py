@@ -22,7 +22,7 @@ class Due(NamedTuple):
     log: bool
 
 
-class Pacer:
+class SharedClock:
     def __init__(self, config: TrainConfig, group: Group, step: int) -> None:
         self._group = group
         self._checkpoint_every_s = config.checkpoint_every_s or math.inf

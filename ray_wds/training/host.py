@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from ray_wds.training.state.checkpoint import Stored
+from ray_wds.training.state.checkpoint import CheckpointFile
 
 Metrics = dict[str, Any]
 
@@ -28,11 +28,11 @@ class Host(ABC):
     ranks_trials = False  # Tune does, and so needs a score in every report
 
     @abstractmethod
-    def own_checkpoint(self) -> Stored | None:
+    def own_checkpoint(self) -> CheckpointFile | None:
         """Return the run's latest checkpoint. Only rank 0 asks."""
 
     @abstractmethod
-    def read_checkpoint(self, location: Any) -> Stored:
+    def read_checkpoint(self, location: Any) -> CheckpointFile:
         """Return the checkpoint at a location, or a run folder's latest. Only rank 0 asks."""
 
     @abstractmethod

@@ -9,7 +9,7 @@ from typing import Any
 
 from ray_wds.base.errors import ConfigError
 from ray_wds.training import loaders as inputs
-from ray_wds.training.clock import Pacer
+from ray_wds.training.clock import SharedClock
 from ray_wds.training.config import TrainConfig, plain_values
 from ray_wds.training.errors import CheckpointError
 from ray_wds.training.evaluation import evaluate
@@ -18,7 +18,7 @@ from ray_wds.training.host import Host, Metrics, Report
 from ray_wds.training.metrics.meter import Meter
 from ray_wds.training.metrics.trackers import RunInfo, Trackers
 from ray_wds.training.state import checkpoint
-from ray_wds.training.state.checkpoint import Stored
+from ray_wds.training.state.checkpoint import CheckpointFile
 from ray_wds.training.step.learner import Learner
 from ray_wds.training.step.lr_schedule import lr_factor, planned_epochs
 
@@ -45,7 +45,7 @@ class Progress:
         return not self.scores or (self.iteration == 0 and self.step >= 2 * self.scored_step)
 
 
-class Run:
+class Trainer:
     def __init__(self, config: TrainConfig, host: Host) -> None:
         self.config, self.host = config, host
         self.group = group = Group(host.device)
@@ -71,7 +71,7 @@ class Run:
             if config.init_from:
                 weights = group.from_first(lambda: host.read_checkpoint(config.init_from))
                 checkpoint.load_weights(self.learner.model, weights)
-        self.pacer = Pacer(config, group, self.progress.step)
+        self.pacer = SharedClock(config, group, self.progress.step)
 
     @property
     def finished(self) -> bool:
@@ -197,7 +197,7 @@ class Run:
             )
             self.trackers.start(self.config.trackers, run, plain_values(self.config))
 
-    def _find_checkpoint(self) -> Stored | None:
+    def _find_checkpoint(self) -> CheckpointFile | None:
         own, other = self.host.own_checkpoint(), self.config.resume_from
         return own or (self.host.read_checkpoint(other) if other else None)
 
@@ -214,7 +214,7 @@ class Run:
         }
         checkpoint.write(path, parts)
 
-    def _restore(self, stored: Stored, saved: dict[str, Any]) -> None:
+    def _restore(self, stored: CheckpointFile, saved: dict[str, Any]) -> None:
         way_out = "To start from its weights alone, use init_from under another name."
         try:
             self.loader.load_state_dict(saved["loader"])

@@ -13,7 +13,7 @@ from ray_wds.data.samples.decoding import bad_field, describe
 from ray_wds.data.shards.shard import Sample
 from ray_wds.vision import crops as geometry
 from ray_wds.vision.buffers import empty_floats
-from ray_wds.vision.codecs.encoded_image import Picture
+from ray_wds.vision.codecs.encoded_image import EncodedImage
 from ray_wds.vision.fields import IMAGE_FIELDS, find_image, read_label
 
 _Channels = float | Sequence[float]
@@ -88,13 +88,13 @@ class ImageClassification(BatchTransform):
         if self._num_classes is not None and not 0 <= label < self._num_classes:
             raise label_outside(label, self._num_classes, sample)
         try:
-            pixels = self._crop(Picture(sample[field]), seed >> 1)
+            pixels = self._crop(EncodedImage(sample[field]), seed >> 1)
         except ValueError as error:
             raise bad_field(sample, field, error) from error
         flip = self._train and self._preset != "plain" and bool(seed & 1)
         return _Item(pixels[..., :3], flip, label, sample)
 
-    def _crop(self, picture: Picture, seed: int) -> np.ndarray:
+    def _crop(self, picture: EncodedImage, seed: int) -> np.ndarray:
         size = self._size
         if size is None:
             return picture.pixels()

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch.nn.functional import interpolate
 
-from ray_wds.vision.codecs.encoded_image import Box, Picture
+from ray_wds.vision.codecs.encoded_image import Box, EncodedImage
 
 Size = tuple[int, int]  # height, width
 _AREA, _RATIO = (0.08, 1.0), (3 / 4, 4 / 3)
@@ -37,12 +37,12 @@ def random_box(height: int, width: int, rng: random.Random) -> Box:
     return (height - rows) // 2, (width - columns) // 2, rows, columns
 
 
-def random_resized_crop(picture: Picture, size: Size, seed: int) -> np.ndarray:
+def random_resized_crop(picture: EncodedImage, size: Size, seed: int) -> np.ndarray:
     box = random_box(picture.height, picture.width, random.Random(seed))
     return resize(picture.pixels(box), size)
 
 
-def zoom_and_centre_crop(picture: Picture, size: Size) -> np.ndarray:
+def zoom_and_centre_crop(picture: EncodedImage, size: Size) -> np.ndarray:
     """Resize the shorter side to 256/224 of the crop, and take the centre."""
     height, width, short = picture.height, picture.width, round(max(size) * _EVALUATION_ZOOM)
     long = int(short * max(height, width) / min(height, width))

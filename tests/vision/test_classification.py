@@ -16,7 +16,7 @@ from ray_wds import ConfigError, Loader, SampleError
 from ray_wds.vision import ImageClassification
 from ray_wds.vision import crops as geometry
 from ray_wds.vision.codecs import turbojpeg
-from ray_wds.vision.codecs.encoded_image import Picture
+from ray_wds.vision.codecs.encoded_image import EncodedImage
 from tests.support.isolation import TURBOJPEG
 from tests.support.shard_cases import encode
 from tests.support.shards import open_image, write_shards
@@ -55,7 +55,7 @@ def sample(image, fmt="JPEG", **options):
 
 
 def rgb(data, box=None):
-    return Picture(data).pixels(box)[..., :3]
+    return EncodedImage(data).pixels(box)[..., :3]
 
 
 def error(ours, reference):
@@ -114,7 +114,7 @@ def test_png_is_exact_and_its_damage_is_found(mode):
     assert (rgb(data) == np.asarray(open_image(data))).all()
     for bad in (data[: len(data) // 2], data[:2000] + bytes(50) + data[2050:]):
         with pytest.raises(ValueError, match="damaged or truncated"):
-            Picture(bad)
+            EncodedImage(bad)
 
 
 @pytest.mark.parametrize("shape", [(375, 500), (40, 900)])

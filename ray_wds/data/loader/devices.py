@@ -1,28 +1,13 @@
 """Moves batches to a device, on CUDA from pinned memory and beside the running step."""
 
-from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 
-
-def map_tensors(function: Callable[[torch.Tensor], Any], batch: Any) -> Any:
-    """Apply `function` to each tensor in nested lists, tuples and mappings."""
-    if isinstance(batch, torch.Tensor):
-        return function(batch)
-    if isinstance(batch, Mapping):
-        values = {key: map_tensors(function, value) for key, value in batch.items()}
-        try:
-            return type(batch)(values)  # type: ignore[call-arg]
-        except TypeError:
-            return values
-    if isinstance(batch, list | tuple):
-        items = [map_tensors(function, item) for item in batch]
-        return type(batch)(*items) if hasattr(batch, "_fields") else type(batch)(items)
-    return batch
+from ray_wds.base.tensors import map_tensors
 
 
-class Mover:
+class DeviceCopier:
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self._stream: torch.cuda.Stream | None = None

@@ -12,7 +12,7 @@ import torch
 from ray_wds.base.errors import ConfigError, SampleError, check_count, unknown
 from ray_wds.data.loader import options as settings
 from ray_wds.data.loader.bad_samples import Skips
-from ray_wds.data.loader.devices import Mover
+from ray_wds.data.loader.devices import DeviceCopier
 from ray_wds.data.loader.pipeline import Pipeline
 from ray_wds.data.plan import state
 from ray_wds.data.plan.order import Order, OrderSettings
@@ -108,7 +108,7 @@ class Loader:
         self._restored = False
         self._take_place(*settings.find_rank(rank, world_size))
         self._batcher = Batcher(transform, collate_fn, skip=on_error == "skip")
-        self._mover = None if device is None else Mover(torch.device(device))
+        self._mover = None if device is None else DeviceCopier(torch.device(device))
         self._skips = Skips(max_skip_share)
         self._num_workers = int(num_workers)
         self._start = self._cursor = Cursor(0, 0, 0)  # where iteration begins, and where it is

@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from ray_wds.base.limits import FREE_UNPACK_BYTES, MAX_UNPACK_RATIO
-from ray_wds.data.shards.tar import BLOCK, is_tar_header
+from ray_wds.data.shards.tar import TAR_BLOCK, is_tar_header
 
 if sys.version_info >= (3, 14):
     from compression import zstd
@@ -42,7 +42,7 @@ def is_compressed(start: bytes) -> bool:
 def unpacked(chunks: Iterator[bytes]) -> Iterator[bytes]:
     """Pass plain data through, and unpack compressed data of one or several streams."""
     start = b""
-    while len(start) < BLOCK and (chunk := next(chunks, b"")):
+    while len(start) < TAR_BLOCK and (chunk := next(chunks, b"")):
         start += chunk
     chunks = itertools.chain([start], chunks)
     if not is_compressed(start):

@@ -13,7 +13,7 @@ from ray_wds.base.locks import Handle
 from ray_wds.data.shards.compression import UnpackError, is_compressed, unpacked
 from ray_wds.data.shards.offsets import Summary, build_index, read_summary
 from ray_wds.data.shards.shard import Shard
-from ray_wds.data.shards.tar import BLOCK
+from ray_wds.data.shards.tar import TAR_BLOCK
 from ray_wds.data.storage.cache import Cache, Draft, NoRoom
 from ray_wds.data.storage.fetcher import Fetcher
 from ray_wds.data.storage.locations import digest, redact, scheme
@@ -90,7 +90,7 @@ class Opener:
         log.debug("Opening %s", path)
         try:
             tar = Handle(path)
-            if is_compressed(os.pread(tar.fd, BLOCK, 0)):
+            if is_compressed(os.pread(tar.fd, TAR_BLOCK, 0)):
                 return None
         except OSError as error:
             raise ShardError(f"Cannot read {path}: {error.strerror}.") from None

@@ -7,10 +7,10 @@ from zlib import adler32
 
 from ray_wds.base.errors import ShardError, printable
 from ray_wds.base.limits import MAX_END_PADDING_BYTES, MAX_HEADER_BYTES, MAX_MEMBER_BYTES
-from ray_wds.data.shards.tar_plain import BLOCK, list_plain_start
+from ray_wds.data.shards.tar_plain import TAR_BLOCK, list_plain_start
 
-_RECORD = 20 * BLOCK  # what GNU tar and Python pad an archive to
-_ZERO_BLOCK = bytes(BLOCK)
+_RECORD = 20 * TAR_BLOCK  # what GNU tar and Python pad an archive to
+_ZERO_BLOCK = bytes(TAR_BLOCK)
 _REFETCH = "Fetch the shard again."
 
 _HARD_LINK, _SYMLINK = b"12"
@@ -41,17 +41,17 @@ def list_tar(fd: int, size: int, shard: str) -> Listing:
     archive_start = 0
 
     while at < size:
-        if at + BLOCK > buffer_end:
+        if at + TAR_BLOCK > buffer_end:
             # Read far ahead among small members, and only the headers among large ones.
             read_size = min(2 * read_size, 1 << 20) if buffer and at - buffer_end < 8192 else 4096
             buffer = os.pread(fd, min(read_size, size - at), at)
             buffer_start, buffer_end = at, at + len(buffer)
-        header = buffer[at - buffer_start : at - buffer_start + BLOCK]
+        header = buffer[at - buffer_start : at - buffer_start + TAR_BLOCK]
         try:
             # Adler-32's low half is one plus the sum of the bytes, which is tar's checksum.
             stored = header[148:156]
             total = (adler32(header) & 0xFFFF) - (adler32(stored) & 0xFFFF) + 256
-            sound = len(header) == BLOCK and (total - int(stored.strip(b"\0 "), 8)) % 65521 == 0
+            sound = len(header) == TAR_BLOCK and (total - int(stored.strip(b"\0 "), 8)) % 65521 == 0
         except ValueError:
             sound = False
         if not sound:
@@ -75,7 +75,7 @@ def list_tar(fd: int, size: int, shard: str) -> Listing:
         except ValueError:
             raise ShardError(f"{shard} has a header with no valid size at byte {at:,}.") from None
         name = raw_name.decode("utf-8", "surrogateescape")
-        start = at + BLOCK
+        start = at + TAR_BLOCK
 
         if kind in _DATALESS:
             length = 0
@@ -84,7 +84,7 @@ def list_tar(fd: int, size: int, shard: str) -> Listing:
                 f"{shard} is truncated: it ends inside {printable(name)} "
                 f"({size - start:,} of {length:,} bytes). {_REFETCH}"
             )
-        at = start + length + -length % BLOCK
+        at = start + length + -length % TAR_BLOCK
 
         if kind == 48 and not extended and length <= MAX_MEMBER_BYTES:  # a plain file
             files.append((name, start, length))
@@ -112,7 +112,7 @@ def list_tar(fd: int, size: int, shard: str) -> Listing:
 
 def is_tar_header(block: bytes) -> bool:
     """Tell whether a block has a tar header's checksum."""
-    return _has_checksum(block, sum(block[:148] + block[156:BLOCK]))
+    return _has_checksum(block, sum(block[:148] + block[156:TAR_BLOCK]))
 
 
 def _has_signed_checksum(block: bytes) -> bool:
@@ -122,7 +122,7 @@ def _has_signed_checksum(block: bytes) -> bool:
 
 def _has_checksum(block: bytes, total: int) -> bool:
     stored = block[148:156].partition(b"\0")[0].strip().lstrip(b"0")
-    return len(block) >= BLOCK and stored == b"%o" % (total + 256)
+    return len(block) >= TAR_BLOCK and stored == b"%o" % (total + 256)
 
 
 def _wide_number(text: bytes) -> int:
@@ -193,9 +193,9 @@ def _skip_end_blocks(fd: int, size: int, shard: str, start: int, archive_start: 
     run = len(zeros) - len(zeros.lstrip(b"\0"))
     if start + run == size:
         return size
-    run -= run % BLOCK
+    run -= run % TAR_BLOCK
     fills_record = (start + run - archive_start) % _RECORD == 0
-    if run == 2 * BLOCK or (fills_record and 2 * BLOCK < run <= 3 * _RECORD):
+    if run == 2 * TAR_BLOCK or (fills_record and 2 * TAR_BLOCK < run <= 3 * _RECORD):
         return start + run
     raise ShardError(
         f"{shard} has zeros where a header should be, at byte {start:,}. "
@@ -211,7 +211,7 @@ def _bad_header(
     place = f"at byte {at:,}" + (f", after {printable(files[-1][0])}" if files else "")
     if opens_archive and at:
         return ShardError(f"{shard} has end blocks and then no valid header {place}. {_REFETCH}")
-    if len(block) < BLOCK:
+    if len(block) < TAR_BLOCK:
         return ShardError(f"{shard} is truncated: it ends inside a header {place}. {_REFETCH}")
     return ShardError(
         f"{shard} has a header with a wrong checksum {place}: it is damaged or not a tar. "

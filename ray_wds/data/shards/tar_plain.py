@@ -10,7 +10,7 @@ import numpy as np
 
 from ray_wds.base.limits import MAX_MEMBER_BYTES
 
-BLOCK = 512
+TAR_BLOCK = 512
 _AT_ONCE = 1024  # headers: they stay in the CPU's cache
 _PLAIN_FILE = ord("0")
 _OCTAL = 8 ** np.arange(5, -1, -1)
@@ -25,7 +25,7 @@ def list_plain_start(fd: int, size: int) -> tuple[list[tuple[str, int, int]], in
         names = _verified_names(headers)
         files += zip(names, starts, sizes, strict=False)
         if len(names) < _AT_ONCE:
-            return files, starts[len(names)] - BLOCK if len(names) < len(starts) else end
+            return files, starts[len(names)] - TAR_BLOCK if len(names) < len(starts) else end
         at = end
 
 
@@ -34,17 +34,17 @@ def _follow(fd: int, size: int, at: int) -> tuple[list[bytes], list[int], list[i
     buffer, base, buffered, read_size = b"", at, 0, 1024
     for _ in range(_AT_ONCE):
         i = at - base
-        if i + BLOCK > buffered:
+        if i + TAR_BLOCK > buffered:
             # Read far ahead among small members, and only the headers among large ones.
             read_size = min(2 * read_size, 1 << 17) if i - buffered < 8192 else 2048
             buffer = os.pread(fd, read_size, at)
             base, buffered, i = at, len(buffer), 0
-        header = buffer[i : i + BLOCK]
+        header = buffer[i : i + TAR_BLOCK]
         try:
             length = int(header[124:135], 8)
         except ValueError:
             break
-        start = at + BLOCK
+        start = at + TAR_BLOCK
         if (
             not 0 <= length <= size - start
             or header[156] != _PLAIN_FILE
@@ -54,13 +54,13 @@ def _follow(fd: int, size: int, at: int) -> tuple[list[bytes], list[int], list[i
         headers.append(header)
         starts.append(start)
         sizes.append(length)
-        at = start + (length + BLOCK - 1 & -BLOCK)
+        at = start + (length + TAR_BLOCK - 1 & -TAR_BLOCK)
     return headers, starts, sizes, at
 
 
 def _verified_names(headers: list[bytes]) -> list[str]:
     """Return the names of the headers before the first that is not sound and simple."""
-    blocks = np.frombuffer(b"".join(headers), np.uint8).reshape(-1, BLOCK)
+    blocks = np.frombuffer(b"".join(headers), np.uint8).reshape(-1, TAR_BLOCK)
     checksums, digits = blocks[:, 148:156], blocks[:, 124:135]
     totals = blocks.sum(1, np.uint32) - checksums.sum(1, np.uint32) + 8 * ord(" ")
     sound = totals == (checksums[:, :6].astype(np.int64) - ord("0")) @ _OCTAL

@@ -11,11 +11,11 @@ from ray_wds.base.errors import ConfigError, ShardError
 from ray_wds.data.shards.compression import is_compressed
 from ray_wds.data.shards.opener import Opener
 from ray_wds.data.shards.shard import Shard
-from ray_wds.data.shards.tar import BLOCK
+from ray_wds.data.shards.tar import TAR_BLOCK
 from ray_wds.data.source import count_files as declared
 from ray_wds.data.source.shared_scan import scan_together
 from ray_wds.data.storage.locations import digest, file_name, redact, scheme, split_query
-from ray_wds.data.storage.patterns import PACKED_SUFFIXES, expand
+from ray_wds.data.storage.patterns import COMPRESSED_SUFFIXES, expand
 
 Counts = str | Mapping[str, int] | bool
 _UNKNOWN = -1
@@ -71,12 +71,12 @@ class Catalog:
         """Whether the shards are plain local tars, as far as is known without opening them all."""
         if self._scanned_packed:
             return False
-        if any(not url.startswith("/") or url.endswith(PACKED_SUFFIXES) for url in self.urls):
+        if any(not url.startswith("/") or url.endswith(COMPRESSED_SUFFIXES) for url in self.urls):
             # A scan has seen the content, which counts for more than the name.
             return self._origins.size > 0 and not any(self._origins)
         try:
             with open(self.urls[0], "rb") as file:
-                return not is_compressed(file.read(BLOCK))
+                return not is_compressed(file.read(TAR_BLOCK))
         except OSError:
             return True  # whoever reads the shard will say what is wrong
 

@@ -2,14 +2,13 @@
 
 import dataclasses
 import logging
-import os
 import sys
 import threading
 import time
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
-from ray_wds.base.fork_pool import WorkerPool
+from ray_wds.base.fork_pool import WorkerPool, usable_cores
 from ray_wds.data.shards.offsets import Summary
 from ray_wds.data.shards.opener import Opener
 from ray_wds.data.storage.fetcher import Fetcher
@@ -50,10 +49,6 @@ def scan(urls: Sequence[str], opener: Opener, progress: Progress) -> list[Summar
             found[url] = summary
             progress.advance()
     return [found[url] for url in urls]
-
-
-def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def _scan_local(urls: list[str], opener: Opener) -> Iterator[Summary]:

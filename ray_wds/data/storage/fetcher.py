@@ -12,7 +12,7 @@ from ray_wds.base.errors import ShardError
 from ray_wds.data.storage.cache import Cancelled
 from ray_wds.data.storage.locations import redact, scrub
 from ray_wds.data.storage.stores import store_for
-from ray_wds.data.storage.stores.base import Absent, Passing, Refused, Stat
+from ray_wds.data.storage.stores.base import NotFound, PermanentError, Stat, TransientError
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -34,7 +34,7 @@ class Fetcher:
         """Return a small file's content, or None where it is missing or forbidden."""
 
         def stat_or_none() -> Stat | None:
-            with contextlib.suppress(Absent):
+            with contextlib.suppress(NotFound):
                 return store_for(url, self.timeout_s).stat()
             return None
 
@@ -62,8 +62,8 @@ class Fetcher:
                         yield chunk
                 if stat.size is None or offset == stat.size:
                     return
-                raise Passing(f"the transfer ended after {offset:,} of {stat.size:,} bytes")
-            except (Passing, Refused) as error:
+                raise TransientError(f"the transfer ended after {offset:,} of {stat.size:,} bytes")
+            except (TransientError, PermanentError) as error:
                 failures += 1
                 failure = error
             self._pause_or_fail(url, failure, failures)
@@ -74,7 +74,7 @@ class Fetcher:
         while True:
             try:
                 return call()
-            except (Passing, Refused) as error:
+            except (TransientError, PermanentError) as error:
                 failures += 1
                 failure = error
             self._pause_or_fail(url, failure, failures)
@@ -82,7 +82,7 @@ class Fetcher:
     def _pause_or_fail(self, url: str, error: Exception, failures: int) -> None:
         """Called outside `except`, so that no unscrubbed error is chained to the one raised."""
         cause = scrub(str(error), url).rstrip(".")
-        if isinstance(error, Refused):
+        if isinstance(error, PermanentError):
             raise ShardError(f"Cannot read {redact(url)}: {cause}.")
         if failures > self.retries:
             raise ShardError(f"Cannot read {redact(url)} in {failures} attempts: {cause}.")

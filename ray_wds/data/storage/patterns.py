@@ -15,7 +15,7 @@ from ray_wds.data.storage.locations import redact, scheme, split_query
 
 Shards = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 
-PACKED_SUFFIXES = (".gz", ".tgz", ".bz2", ".tbz2", ".xz", ".txz", ".zst", ".zstd", ".tzst")
+COMPRESSED_SUFFIXES = (".gz", ".tgz", ".bz2", ".tbz2", ".xz", ".txz", ".zst", ".zstd", ".tzst")
 _SHARD_FILE = re.compile(r"\.(tar(\.(gz|bz2|xz|zstd?))?|tgz|tbz2|txz|tzst)$", re.IGNORECASE)
 _SEPARATOR = re.compile(r"::(?![^\[\]]*\])")  # not the one in [::1]
 _CHAIN_LINK = re.compile(r"(simple|file|block)cache|cached|(zip|tar|libarchive)://.*")
@@ -157,9 +157,9 @@ def _is_folder(name: str, fetcher: Fetcher) -> bool:
     path = split_query(name)[0]
     if glob.has_magic(path) or _is_shard(path):
         return False
-    from ray_wds.data.storage.stores.object_store import BucketStore
+    from ray_wds.data.storage.stores.object_store import ObjectStore
 
-    return fetcher.attempt(name, BucketStore(name, fetcher.timeout_s).is_folder)
+    return fetcher.attempt(name, ObjectStore(name, fetcher.timeout_s).is_folder)
 
 
 def _is_shard(url: str) -> bool:
@@ -169,6 +169,6 @@ def _is_shard(url: str) -> bool:
 def _glob(pattern: str, fetcher: Fetcher) -> list[str]:
     if not scheme(pattern):
         return [path for path in glob.glob(pattern, recursive=True) if os.path.isfile(path)]
-    from ray_wds.data.storage.stores.object_store import BucketStore
+    from ray_wds.data.storage.stores.object_store import ObjectStore
 
-    return fetcher.attempt(pattern, BucketStore(pattern, fetcher.timeout_s).glob)
+    return fetcher.attempt(pattern, ObjectStore(pattern, fetcher.timeout_s).glob)

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from ray_wds.base.errors import ConfigError
-from ray_wds.data.source.scan import usable_cores
+from ray_wds.base.fork_pool import usable_cores
 from ray_wds.launch.driver.cluster_options import ClusterOptions
 from ray_wds.training.config import TrainConfig
 from ray_wds.training.preflight import check_names, check_shards

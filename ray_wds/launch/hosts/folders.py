@@ -13,7 +13,7 @@ from typing import Any
 import pyarrow.fs as pafs
 
 from ray_wds.data.storage.locations import redact, scrub
-from ray_wds.data.storage.stores.base import Refused
+from ray_wds.data.storage.stores.base import PermanentError
 from ray_wds.data.storage.stores.object_store import open_filesystem
 from ray_wds.training.errors import CheckpointError
 from ray_wds.training.state.checkpoint import FILE_NAME
@@ -39,7 +39,7 @@ class Folder:
             return cls(location.filesystem, location.path)
         try:
             filesystem, path = open_filesystem(location)
-        except (Refused, OSError) as error:
+        except (PermanentError, OSError) as error:
             cause = scrub(str(error), location)
             raise CheckpointError(f"Cannot open {redact(location)}: {cause}.") from None
         return cls(filesystem, path.rstrip("/"))

@@ -17,7 +17,7 @@ from ray_wds.launch.hosts.names import DEFAULT_STORAGE, new_run_name
 from ray_wds.training.config import TrainConfig
 from ray_wds.training.errors import CheckpointError
 from ray_wds.training.host import Host, Report
-from ray_wds.training.state.checkpoint import FILE_NAME, Stored
+from ray_wds.training.state.checkpoint import FILE_NAME, CheckpointFile
 
 log = logging.getLogger(__name__)
 
@@ -35,13 +35,13 @@ class FolderHost(Host):
         if device.type == "cuda" and not torch.cuda.is_available():
             raise ConfigError("GPUs were asked for, but torch finds no CUDA device on this worker.")
 
-    def own_checkpoint(self) -> Stored | None:
+    def own_checkpoint(self) -> CheckpointFile | None:
         latest = self.folder.latest_checkpoint()
         if latest is None:
             return None
         return self._stored(latest, own=True, registered=self._keeps_own_results)
 
-    def read_checkpoint(self, location: Any) -> Stored:
+    def read_checkpoint(self, location: Any) -> CheckpointFile:
         return self._stored(Folder.at(location))
 
     def log_folder(self) -> str:
@@ -58,9 +58,11 @@ class FolderHost(Host):
         except (CheckpointError, OSError) as error:
             log.warning("The logs were not copied, and training goes on: %s", error)
 
-    def _stored(self, folder: Folder, own: bool = False, registered: bool = False) -> Stored:
+    def _stored(
+        self, folder: Folder, own: bool = False, registered: bool = False
+    ) -> CheckpointFile:
         file = folder.checkpoint_file()
-        return Stored(file.read(), str(file), own, registered)
+        return CheckpointFile(file.read(), str(file), own, registered)
 
     @contextlib.contextmanager
     def _written(self, report: Report) -> Iterator[str | None]:

@@ -9,7 +9,7 @@ from ray_wds.launch.hosts.folders import Folder, checkpoint_name
 from ray_wds.launch.hosts.plain import FolderHost
 from ray_wds.launch.tune.session import Session
 from ray_wds.training.host import Report
-from ray_wds.training.state.checkpoint import FILE_NAME, Stored
+from ray_wds.training.state.checkpoint import FILE_NAME, CheckpointFile
 
 
 class TrainHost(FolderHost):
@@ -22,7 +22,7 @@ class TrainHost(FolderHost):
         )
         self._warning: Any = None
 
-    def own_checkpoint(self) -> Stored | None:
+    def own_checkpoint(self) -> CheckpointFile | None:
         # Ray may not know the folder's latest: written without Ray, or just before a kill.
         latest, registered = self.folder.latest_checkpoint(), ray.train.get_checkpoint()
         if latest is None:
@@ -61,7 +61,7 @@ class TrialHost(FolderHost):
         self.run_id = trial.id  # PBT hands a trial another's checkpoint, but not its curves
         self._session = session
 
-    def own_checkpoint(self) -> Stored | None:
+    def own_checkpoint(self) -> CheckpointFile | None:
         restored = self._session.checkpoint
         return self._stored(Folder.at(restored), own=True) if restored else None
 

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from ray_wds.data.loader.devices import map_tensors
+from ray_wds.base.tensors import map_tensors
 from ray_wds.training.errors import CheckpointError
 
 log = logging.getLogger(__name__)
@@ -21,7 +21,7 @@ _PARTS = ("model", "optimizer", "scaler", "meter", "loader", "progress", "metric
 
 
 @dataclass(frozen=True)
-class Stored:
+class CheckpointFile:
     """A checkpoint file's content, and where it came from."""
 
     data: bytes
@@ -101,7 +101,7 @@ def summarize(found: dict[str, str]) -> str:
     return first + (f", and {len(found) - 1} more tensors differ" if len(found) > 1 else "")
 
 
-def load_weights(model: nn.Module, stored: Stored) -> None:
+def load_weights(model: nn.Module, stored: CheckpointFile) -> None:
     """Load weights alone. A last layer of another size, for other classes, starts fresh."""
     mine = model.state_dict()
     counters = {name: mine[name] for name in mine if name.endswith("num_batches_tracked")}

@@ -8,7 +8,7 @@ from ray_wds.vision.codecs import jpeg, png, turbojpeg
 Box = tuple[int, int, int, int]  # top, left, height, width
 
 
-class Picture:
+class EncodedImage:
     """Takes the fast decoders where they apply, and Pillow for everything odd or damaged."""
 
     __slots__ = ("_data", "_header", "_pixels", "height", "width")

@@ -18,6 +18,6 @@ def store_for(url: str, timeout_s: float) -> Store:
         from ray_wds.data.storage.stores.http import HttpStore
 
         return HttpStore(url, timeout_s)
-    from ray_wds.data.storage.stores.object_store import BucketStore
+    from ray_wds.data.storage.stores.object_store import ObjectStore
 
-    return BucketStore(url, timeout_s)
+    return ObjectStore(url, timeout_s)

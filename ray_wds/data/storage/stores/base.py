@@ -10,15 +10,15 @@ class Stat(NamedTuple):
     version: str  # changes when the object does; empty where the store cannot tell
 
 
-class Passing(Exception):
+class TransientError(Exception):
     """A failure that another attempt may not meet."""
 
 
-class Refused(Exception):
+class PermanentError(Exception):
     """A failure that no retry will mend."""
 
 
-class Absent(Refused):
+class NotFound(PermanentError):
     """The object does not exist, or may not be read; stores often hide which."""
 
 

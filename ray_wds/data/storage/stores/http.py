@@ -13,7 +13,14 @@ from urllib.parse import unquote, urlsplit
 
 import urllib3
 
-from ray_wds.data.storage.stores.base import CHANGED, Absent, Passing, Refused, Stat, Store
+from ray_wds.data.storage.stores.base import (
+    CHANGED,
+    NotFound,
+    PermanentError,
+    Stat,
+    Store,
+    TransientError,
+)
 
 _TRY_AGAIN = {408, 425, 429, 500, 502, 503, 504}
 _ONLY_REDIRECTS = urllib3.Retry(total=None, connect=0, read=0, other=0, status=0, redirect=10)
@@ -39,12 +46,12 @@ class HttpStore(Store):
             now = _stat_of(response)
             sizes_differ = None not in (now.size, stat.size) and now.size != stat.size
             if sizes_differ or _validator(now) != _validator(stat):
-                raise Refused(CHANGED)
+                raise PermanentError(CHANGED)
             skip = offset  # a server may ignore the range, or begin earlier
             if response.status == 206:
                 skip -= int(response.headers["Content-Range"].split()[-1].partition("-")[0])
                 if skip < 0:
-                    raise Passing("the server sent another range than was asked for")
+                    raise TransientError("the server sent another range than was asked for")
             while chunk := response.read1(1 << 20, decode_content=False):
                 if skip < len(chunk):
                     yield chunk[skip:]
@@ -70,7 +77,7 @@ class HttpStore(Store):
                 decode_content=False,
             )
         except ValueError:
-            raise Refused("it is not a valid URL") from None
+            raise PermanentError("it is not a valid URL") from None
         except urllib3.exceptions.HTTPError as error:
             raise _failure(error) from None
         try:
@@ -110,7 +117,13 @@ def _authorization(url: str, proxy: bool = False) -> dict[str, str]:
 def _stat_of(response: urllib3.BaseHTTPResponse) -> Stat:
     status, headers = response.status, response.headers
     if status not in (200, 206):
-        kind = Passing if status in _TRY_AGAIN else Absent if 400 <= status < 500 else Refused
+        kind = (
+            TransientError
+            if status in _TRY_AGAIN
+            else NotFound
+            if 400 <= status < 500
+            else PermanentError
+        )
         raise kind(f"HTTP {status} {responses.get(status, '')}".strip())
     size = headers.get("Content-Range" if status == 206 else "Content-Length", "").split("/")[-1]
     validator = headers.get("ETag", "").removeprefix("W/") or headers.get("Last-Modified", "")
@@ -124,5 +137,5 @@ def _validator(stat: Stat) -> str:
 def _failure(error: Exception) -> Exception:
     cause = getattr(error, "reason", None) or error
     if isinstance(cause, urllib3.exceptions.SSLError) and "CERTIFICATE" in str(cause):
-        return Refused(f"{cause}. Name the authority's certificate in SSL_CERT_FILE")
-    return Passing(str(cause))
+        return PermanentError(f"{cause}. Name the authority's certificate in SSL_CERT_FILE")
+    return TransientError(str(cause))

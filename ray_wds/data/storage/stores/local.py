@@ -3,7 +3,7 @@
 import os
 from collections.abc import Generator
 
-from ray_wds.data.storage.stores.base import CHANGED, Absent, Refused, Stat, Store
+from ray_wds.data.storage.stores.base import CHANGED, NotFound, PermanentError, Stat, Store
 
 
 def stat_of(result: os.stat_result) -> Stat:
@@ -15,7 +15,7 @@ class LocalStore(Store):
         try:
             return stat_of(os.stat(self.url))
         except OSError as error:
-            raise Absent(error.strerror) from None
+            raise NotFound(error.strerror) from None
 
     def read(self, offset: int, stat: Stat) -> Generator[bytes, None, None]:
         try:
@@ -23,6 +23,6 @@ class LocalStore(Store):
                 file.seek(offset)
                 yield from iter(lambda: file.read(1 << 20), b"")
                 if stat_of(os.fstat(file.fileno())) != stat:
-                    raise Refused(CHANGED)
+                    raise PermanentError(CHANGED)
         except OSError as error:
-            raise Absent(error.strerror) from None
+            raise NotFound(error.strerror) from None

@@ -13,7 +13,14 @@ from urllib.parse import parse_qsl, unquote
 import pyarrow.fs as pafs
 
 from ray_wds.data.storage.locations import scheme, split_query
-from ray_wds.data.storage.stores.base import CHANGED, Absent, Passing, Refused, Stat, Store
+from ray_wds.data.storage.stores.base import (
+    CHANGED,
+    NotFound,
+    PermanentError,
+    Stat,
+    Store,
+    TransientError,
+)
 
 _RANGE_BYTES = 8 << 20
 _DENIED = re.compile(
@@ -24,7 +31,7 @@ _NATIVE = ("s3", "gs", "gcs")
 _native_pid: int | None = None
 
 
-class BucketStore(Store):
+class ObjectStore(Store):
     def stat(self) -> Stat:
         with _translated():
             filesystem, path = open_filesystem(self.url, self.timeout_s)
@@ -41,7 +48,7 @@ class BucketStore(Store):
                 file.seek(offset)
                 yield from iter(lambda: file.read(_RANGE_BYTES), b"")
         if self.stat() != stat:
-            raise Refused(CHANGED)
+            raise PermanentError(CHANGED)
 
     def is_folder(self) -> bool:
         with _translated():
@@ -74,10 +81,10 @@ def open_filesystem(url: str, timeout_s: float = 30) -> tuple[Any, str]:
         try:
             filesystem, path = fsspec.core.url_to_fs(url)
         except (ImportError, ValueError) as error:
-            raise Refused(f"fsspec cannot open {kind}: URLs ({error})") from None
+            raise PermanentError(f"fsspec cannot open {kind}: URLs ({error})") from None
         return pafs.PyFileSystem(pafs.FSSpecHandler(filesystem)), path
     if _native_pid not in (None, os.getpid()):
-        raise Refused(
+        raise PermanentError(
             "pyarrow's client returns wrong bytes or hangs in a forked process. Read through "
             "ray_wds.Loader, which fetches in the parent, or start the process with 'spawn'"
         )
@@ -101,7 +108,9 @@ def _client(kind: str, bucket: str, login: str, query: str, timeout_s: float, _:
         return pafs.FileSystem.from_uri(f"gs://{user}{bucket}{options}{limit}".rstrip("&"))[0]
     given: dict[str, Any] = dict(parse_qsl(query[1:]))
     if others := given.keys() - {"endpoint_override", "region", "scheme"}:
-        raise Refused(f"an s3:// URL takes endpoint_override, region and scheme, not {min(others)}")
+        raise PermanentError(
+            f"an s3:// URL takes endpoint_override, region and scheme, not {min(others)}"
+        )
     if login == "anonymous":
         given["anonymous"] = True
     elif login:
@@ -136,16 +145,16 @@ def _translated() -> Iterator[None]:
     try:
         yield
     except (FileNotFoundError, IsADirectoryError):
-        raise Absent("404, no such object") from None
+        raise NotFound("404, no such object") from None
     except OSError as error:
         if isinstance(error, PermissionError) or _DENIED.search(str(error)):
-            raise Absent(f"403, access denied; check the credentials ({error})") from None
+            raise NotFound(f"403, access denied; check the credentials ({error})") from None
         if "NO_SUCH_BUCKET" in str(error):
-            raise Absent("404, no such bucket") from None
-        raise Passing(str(error)) from None
+            raise NotFound("404, no such bucket") from None
+        raise TransientError(str(error)) from None
     except ValueError as error:
-        raise Refused(str(error)) from None
-    except (Passing, Refused):
+        raise PermanentError(str(error)) from None
+    except (TransientError, PermanentError):
         raise
     except Exception as error:  # each of fsspec's backends has errors of its own
-        raise Passing(f"{type(error).__name__}: {error}") from None
+        raise TransientError(f"{type(error).__name__}: {error}") from None

@@ -11,7 +11,7 @@ import zlib
 from collections.abc import Generator
 
 from ray_wds.data.storage.locations import PIPE, shard_words
-from ray_wds.data.storage.stores.base import CHANGED, Passing, Refused, Stat, Store
+from ray_wds.data.storage.stores.base import CHANGED, PermanentError, Stat, Store, TransientError
 from ray_wds.data.storage.stores.local import stat_of
 
 _CANNOT_RUN = (126, 127)
@@ -33,12 +33,12 @@ class PipeStore(Store):
                 old, new = chunk[: offset - seen], chunk[offset - seen :]
                 repeated, seen = zlib.crc32(old, repeated), seen + len(old)
                 if old and seen == offset and repeated != self._checksum:
-                    raise Refused(CHANGED)
+                    raise PermanentError(CHANGED)
                 if new:
                     self._checksum = zlib.crc32(new, self._checksum)
                     yield new
         if seen < offset:
-            raise Refused(CHANGED)
+            raise PermanentError(CHANGED)
 
     def _run(self) -> Generator[bytes, None, None]:
         # Without pipefail, `curl ... | gunzip` would hide the exit status of curl.
@@ -65,7 +65,9 @@ class PipeStore(Store):
                     yield chunk
                 status = process.wait(self.timeout_s)
             except subprocess.TimeoutExpired:
-                raise Passing(f"the command wrote nothing for {self.timeout_s:g} s") from None
+                raise TransientError(
+                    f"the command wrote nothing for {self.timeout_s:g} s"
+                ) from None
             finally:
                 if process.returncode is None:
                     with contextlib.suppress(ProcessLookupError):
@@ -74,4 +76,4 @@ class PipeStore(Store):
                 errors.seek(0)
                 said = errors.read().decode(errors="replace").strip().rpartition("\n")[2]
                 cause = f"the command ended with exit status {status}" + (said and f" ({said})")
-                raise (Refused if status in _CANNOT_RUN else Passing)(cause)
+                raise (PermanentError if status in _CANNOT_RUN else TransientError)(cause)
