@@ -3,13 +3,16 @@ PYTHON ?= python3
 BIN := .venv/bin
 OLDEST_RAY := 2.51.2
 
-.PHONY: demo test test-oldest-ray lint tools bench bench-all
+.PHONY: demo test test-quick test-oldest-ray lint tools bench bench-all
 
 demo: .venv/.demo
 	$(BIN)/ray-wds demo
 
 test: .venv/.dev
 	$(BIN)/pytest
+
+test-quick: .venv/.dev
+	$(BIN)/pytest -m "not ray"
 
 test-oldest-ray: .venv/.dev .tools/ray-$(OLDEST_RAY)
 	PYTHONPATH=$(CURDIR)/.tools/ray-$(OLDEST_RAY) $(BIN)/pytest -m core \

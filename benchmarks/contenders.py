@@ -60,13 +60,15 @@ def ray_wds_with_libturbojpeg(work: Work):
 
 def ray_wds_in_a_dataloader(work: Work):
     """Our reading and decoding in torch's worker processes, to compare only the transport."""
-    source, preset = DataSource(shards(work.data)), ImageClassification(work.preset, work.train)
+    source = DataSource(shards(work.data))
+    stages = ImageClassification(work.preset, work.train).stages
 
     def collate(samples):
-        return preset._collate([preset._prepare(s, int.from_bytes(os.urandom(7))) for s in samples])
+        seeds = [int.from_bytes(os.urandom(7)) for _ in samples]
+        return stages.augment(list(map(stages.decode, samples)), seeds)[0]
 
     loader = _in_workers(source, work, batch_size=BATCH, shuffle=True, collate_fn=collate)
-    return lambda: map(preset._finish, loader)
+    return lambda: map(stages.finish, loader)
 
 
 def webdataset_pil(work: Work):

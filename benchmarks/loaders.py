@@ -15,7 +15,7 @@ import time
 from benchmarks import DATA
 from benchmarks.contenders import WORKS
 from benchmarks.datasets import SIZES, shards
-from ray_wds.data.shards.offsets import build_index
+from ray_wds.data.shards.offsets import scan_tar
 
 
 def race(work: str, names: list[str], rounds: int) -> dict[str, dict | None]:
@@ -56,7 +56,7 @@ def show(work: str, results: dict[str, dict | None]) -> None:
 def time_indexing(rounds: int) -> None:
     def ours(path):
         with open(path, "rb") as file:
-            build_index(file.fileno(), os.path.getsize(path), path, b"", in_place=True)
+            scan_tar(file.fileno(), os.path.getsize(path), path, b"", in_place=True)
 
     def theirs(path):
         with tarfile.open(path) as archive:

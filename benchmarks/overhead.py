@@ -12,7 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 from benchmarks.datasets import SIZES, shards
 from ray_wds import Loader, build_model, train_loop
 from ray_wds.data.loader.pipeline import Pipeline
-from ray_wds.data.samples.batching import Batcher
+from ray_wds.data.samples.batching import Batcher, Collated
 from ray_wds.vision import ImageClassification
 from tests.support.processes import on_ranks
 
@@ -37,7 +37,7 @@ def bare_loop(name: str, batches, example) -> float:
 def in_memory(name: str, steps: int) -> list[tuple[float, float]]:
     logging.getLogger("ray_wds").setLevel(logging.WARNING)
     batch = next(iter(Loader(shards("cifar_png"), BATCH, transform=ImageClassification("cifar"))))
-    Pipeline.make_here = lambda *_: (batch, [])
+    Pipeline.make_here = lambda *_: Collated([batch], [BATCH], [])
     Batcher.finish = lambda _, made: made
     config = {"train_shards": shards("cifar_png"), "model": name, "num_classes": 10, "lr": 1e-4}
     config |= {"steps_per_epoch": steps, "batch_size": BATCH, "loader_workers": 0}

@@ -7,7 +7,7 @@ first used, so importing the package loads neither torch nor Ray.
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from ray_wds.base import old_paths
+from ray_wds.base import old_pickles
 
 if TYPE_CHECKING:
     from ray_wds.base.errors import ConfigError, SampleError, ShardError
@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     from ray_wds.training.errors import CheckpointError
     from ray_wds.training.step.models import build_model
 
-old_paths.install()
+old_pickles.install()
 
 __version__ = "0.2.0"
 __all__ = [

@@ -17,6 +17,13 @@ settings.register_profile("default", deadline=None, derandomize=True, database=N
 settings.load_profile("default")
 
 
+@pytest.hookimpl(tryfirst=True)  # before -m selects
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if "cluster" in item.fixturenames:
+            item.add_marker("ray")
+
+
 @pytest.fixture(scope="session")
 def cluster():
     """One Ray cluster of two nodes for the whole run. Its GPUs are only logical."""
@@ -70,3 +77,16 @@ def s3(tmp_path, monkeypatch):
         for name, value in server.environment.items():
             monkeypatch.setenv(name, value)
         yield server
+
+
+@pytest.fixture
+def run(capsys, tmp_path, monkeypatch):
+    """Run `ray-wds` in this process and in an empty folder, and return what it printed."""
+    from ray_wds.cli.main import main
+
+    def run(*words, status=0):
+        assert main(list(map(str, words))) == status
+        return "".join(capsys.readouterr())
+
+    monkeypatch.chdir(tmp_path)
+    return run

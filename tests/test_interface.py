@@ -24,7 +24,7 @@ PUBLIC = {
     "Loader": (
         "source batch_size global_batch_size shuffle seed transform collate_fn drop_last "
         "num_workers device on_error max_skip_share shuffle_window streams resampled "
-        "steps_per_epoch rank world_size"
+        "steps_per_epoch rank world_size micro_batches repeat_singles"
     ),
     "TrainConfig": (
         "train_shards val_shards preset image_size image_field label_field transform "
@@ -86,10 +86,15 @@ def test_their_arguments(name):
 def test_their_attributes(images):
     loader = ray_wds.Loader(images["train_shards"])
     assert " ".join(sorted(attributes(loader))) == (
-        "close epoch global_batch_size is_stand_in load_state_dict rank sampler set_epoch "
-        "skipped_samples source state_dict world_size"
+        "batch_info close epoch global_batch_size is_stand_in load_state_dict peek rank sampler "
+        "samples_per_epoch set_epoch skipped_samples source state_dict world_size"
     )
-    assert attributes(loader.source) == attributes(ray_wds.vision.ImageClassification()) == set()
+    assert " ".join(loader.batch_info._fields) == (
+        "samples skipped global_samples micro_batch_samples is_first is_last"
+    )
+    between_layers = {"catalog", "view", "stages"}  # their docstrings say that they are no promise
+    for thing in (loader.source, ray_wds.vision.ImageClassification()):
+        assert attributes(thing) - between_layers == {"with_options"}
     keys = {key.name for key in dataclasses.fields(ray_wds.TrainConfig)}
     assert attributes(ray_wds.TrainConfig) - keys == {"from_dict", "to_dict"}
 

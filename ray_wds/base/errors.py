@@ -19,7 +19,8 @@ class SampleError(ValueError):
 def unknown(kind: str, name: object, known: Iterable[str]) -> ConfigError:
     """Build the error for a name that is not among `known`, with the nearest that is."""
     choices = sorted(known)
-    if nearest := difflib.get_close_matches(str(name), choices, n=1):
+    nearest = difflib.get_close_matches(str(name), choices, n=1)
+    if nearest:
         return ConfigError(f"Unknown {kind} {name!r}. Did you mean {nearest[0]!r}?")
     return ConfigError(f"Unknown {kind} {name!r}. Choose from: {', '.join(choices)}.")
 

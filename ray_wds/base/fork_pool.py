@@ -16,11 +16,11 @@ import time
 import traceback
 import weakref
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from multiprocessing.connection import Connection, Pipe
 from typing import Any, NoReturn
 
-from ray_wds.base.shared_memory import Slot
+from ray_wds.base.shared_memory import SharedBuffer
 
 DEPTH = 2  # tasks that one worker holds at a time
 _PR_SET_PDEATHSIG = 1
@@ -35,10 +35,12 @@ class WorkerTraceback(Exception):
 
 
 class _Worker:
+    """The parent's side of one worker process, with the shared memory for each task it may hold."""
+
     def __init__(self) -> None:
-        self.slots = [Slot() for _ in range(DEPTH)]
-        self.pipe, self.far_end = Pipe()
-        self.pid = 0
+        self.buffers = [SharedBuffer() for _ in range(DEPTH)]
+        self.pipe, self.child_pipe = Pipe()
+        self.pid: int | None = None  # until it is forked, and after it is reaped
 
 
 class WorkerPool:
@@ -47,68 +49,83 @@ class WorkerPool:
     def __init__(self, work: Callable[[Any], Any], size: int) -> None:
         self.capacity = size * DEPTH
         self._workers = [_Worker() for _ in range(size)]
-        self._unanswered: deque[tuple[_Worker, int]] = deque()
+        self._unanswered: deque[tuple[_Worker, int]] = deque()  # a worker, and which buffer
         self._sent = 0
         _flush_output()  # or each worker would print it again
-        forked, closed = threading.Event(), threading.Event()
-        self.close = weakref.finalize(self, _stop, self._workers, closed, os.getpid())
-        failures: list[BaseException] = []
-        arguments = ([work], self._workers, failures, forked, closed)
-        threading.Thread(target=_keep, args=arguments, name="ray_wds-keeper", daemon=True).start()
-        forked.wait()
-        if failures:
+        parent = _ParentThread(work, self._workers)
+        self.close = weakref.finalize(self, _stop, self._workers, parent.released, os.getpid())
+        parent.start()
+        parent.forked.wait()
+        if parent.error is not None:
             self.close()
-            raise failures[0]
+            raise parent.error
 
     def send(self, task: Any) -> None:
-        turn, number = divmod(self._sent, len(self._workers))
-        worker, slot = self._workers[number], turn % DEPTH
+        turn, index = divmod(self._sent, len(self._workers))
+        worker, buffer = self._workers[index], turn % DEPTH
         self._sent += 1
-        self._unanswered.append((worker, slot))
+        self._unanswered.append((worker, buffer))
         with contextlib.suppress(OSError):  # a dead worker is reported when its answer is due
-            worker.pipe.send((slot, task))
+            worker.pipe.send((buffer, task))
 
     def receive(self) -> Any:
         """Return the answer to the oldest task, or raise what it raised."""
-        worker, slot = self._unanswered.popleft()
+        worker, buffer = self._unanswered.popleft()
         try:
-            # Another fork may hold the pipe open, so its silence alone does not tell of a death.
+            # Another fork may hold the pipe open, so a death need not show as the pipe's end.
             while not worker.pipe.poll(1):
-                if ending := _ending(worker, wait=False):
+                ending = _reap(worker, wait=False)
+                if ending:
                     raise RuntimeError(ending)
             layout, error, trace = worker.pipe.recv()
         except (EOFError, OSError):
-            raise RuntimeError(_ending(worker, wait=True)) from None
+            raise RuntimeError(_reap(worker, wait=True)) from None
         if error is not None:
             raise pickle.loads(error) from WorkerTraceback(trace)
-        return worker.slots[slot].load(layout)
+        return worker.buffers[buffer].load(layout)
+
+    def map(self, tasks: Iterable[Any]) -> Iterator[Any]:
+        """Yield the answers to all tasks, in order."""
+        for task in tasks:
+            if len(self._unanswered) == self.capacity:
+                yield self.receive()
+            self.send(task)
+        while self._unanswered:
+            yield self.receive()
 
 
-def _keep(
-    work: list[Callable[[Any], Any]],
-    workers: list[_Worker],
-    failures: list[BaseException],
-    forked: threading.Event,
-    closed: threading.Event,
-) -> None:
-    """Fork the workers and outlive them: Linux signals a child when its parent *thread* ends."""
-    parent, collecting = os.getpid(), gc.isenabled()
-    # A child must never collect its parent's garbage: a Ray handle's finalizer, for one, would
-    # write to the parent's socket and corrupt it. Children freeze what they inherit.
-    gc.disable()
-    try:
-        for worker in workers:
-            worker.pid = os.fork()
-            if worker.pid == 0:
-                _serve(work[0], worker, parent)
-            worker.far_end.close()
-    except BaseException as error:
-        failures.append(error)
-    if collecting:
-        gc.enable()
-    work.clear()  # this thread must not keep the pool's owner alive
-    forked.set()
-    closed.wait()
+class _ParentThread(threading.Thread):
+    """Forks the workers and then outlives them.
+
+    A worker asks Linux to kill it when its parent ends, and there "parent" means the thread that
+    forked it. The thread that makes the pool may end long before the pool does.
+    """
+
+    def __init__(self, work: Callable[[Any], Any], workers: list[_Worker]) -> None:
+        super().__init__(name="ray_wds-workers", daemon=True)
+        self.forked, self.released = threading.Event(), threading.Event()
+        self.error: BaseException | None = None
+        self._work, self._workers = work, workers
+
+    def run(self) -> None:
+        parent, was_collecting = os.getpid(), gc.isenabled()
+        # A child must never collect its parent's garbage: a Ray handle's finalizer, for one, would
+        # write to the parent's socket and corrupt it. Children freeze what they inherit.
+        gc.disable()
+        try:
+            for worker in self._workers:
+                pid = os.fork()
+                if pid == 0:
+                    _serve(self._work, worker, parent)
+                worker.pid = pid
+                worker.child_pipe.close()
+        except BaseException as error:
+            self.error = error
+        if was_collecting:
+            gc.enable()
+        del self._work  # it may refer to the pool's owner, which this thread must not keep alive
+        self.forked.set()
+        self.released.wait()
 
 
 def _serve(work: Callable[[Any], Any], worker: _Worker, parent: int) -> NoReturn:
@@ -116,23 +133,23 @@ def _serve(work: Callable[[Any], Any], worker: _Worker, parent: int) -> NoReturn
         gc.freeze()
         gc.enable()
         _die_with(parent)
-        # The old handlers are kept alive for the same reason: Ray Train's holds an actor's handle.
+        # The parent's handlers must not be freed here either: Ray Train's holds an actor's handle.
         _inherited = (
             signal.signal(signal.SIGINT, signal.SIG_IGN),
             signal.signal(signal.SIGTERM, signal.SIG_DFL),
         )
-        if torch := sys.modules.get("torch"):
-            torch.set_num_threads(1)
+        if "torch" in sys.modules:
+            sys.modules["torch"].set_num_threads(1)
         while True:
-            slot, task = worker.far_end.recv()
-            _answer(worker.far_end, worker.slots[slot], work, task)
+            buffer, task = worker.child_pipe.recv()
+            _answer(worker.child_pipe, worker.buffers[buffer], work, task)
     finally:
         os._exit(1)
 
 
-def _answer(pipe: Connection, slot: Slot, work: Callable[[Any], Any], task: Any) -> None:
+def _answer(pipe: Connection, buffer: SharedBuffer, work: Callable[[Any], Any], task: Any) -> None:
     try:
-        layout = slot.store(work(task))
+        layout = buffer.store(work(task))
     except Exception as error:
         try:
             pickled = pickle.dumps(error)
@@ -166,33 +183,33 @@ def _die_with(parent: int) -> None:
     threading.Thread(target=watch, daemon=True).start()
 
 
-def _ending(worker: _Worker, wait: bool) -> str | None:
+def _reap(worker: _Worker, wait: bool) -> str | None:
     """Say how a worker ended, or return None if it lives."""
-    how = "ended"
-    with contextlib.suppress(ChildProcessError):
-        pid, status = os.waitpid(worker.pid, 0 if wait else os.WNOHANG)
-        if pid == 0:
-            return None
-        code = os.waitstatus_to_exitcode(status)
-        how = f"exited with status {code}" if code >= 0 else f"got {signal.Signals(-code).name}"
-    pid, worker.pid = worker.pid, 0
+    pid, how = worker.pid, "ended"
+    if pid is not None:
+        with contextlib.suppress(ChildProcessError):  # the user's program may reap all children
+            ended, status = os.waitpid(pid, 0 if wait else os.WNOHANG)
+            if not ended:
+                return None
+            code = os.waitstatus_to_exitcode(status)
+            how = f"exited with status {code}" if code >= 0 else f"got {signal.Signals(-code).name}"
+    worker.pid = None
     return (
         f"Loader worker {pid} {how}. SIGKILL often means that memory ran out; "
         "with no loader workers, a crash shows in the main process."
     )
 
 
-def _stop(workers: list[_Worker], closed: threading.Event, owner: int) -> None:
+def _stop(workers: list[_Worker], release_parent: threading.Event, owner: int) -> None:
     if os.getpid() != owner:
         return
     for worker in workers:
-        if worker.pid:
+        if worker.pid is not None:
             with contextlib.suppress(ProcessLookupError):
                 os.kill(worker.pid, signal.SIGKILL)
     for worker in workers:
-        if worker.pid:
-            _ending(worker, wait=True)
+        _reap(worker, wait=True)
         worker.pipe.close()
-        for slot in worker.slots:
-            slot.close()
-    closed.set()
+        for buffer in worker.buffers:
+            buffer.close()
+    release_parent.set()

@@ -33,6 +33,11 @@ class Handle:
         self._holds_lock = True
         return True
 
+    def close_inherited(self) -> None:
+        """Close a forked child's copy, and leave the lock with the parent."""
+        self._holds_lock = False
+        self.close()
+
     def close(self) -> None:
         fd, self.fd = self.fd, -1
         if fd >= 0:
@@ -60,8 +65,7 @@ def exclusive(path: str) -> Iterator[None]:
 def _disown_in_child() -> None:
     """A forked child must neither release its parent's locks nor keep evicted files on disk."""
     for handle in list(_locked):
-        handle._holds_lock = False
-        handle.close()
+        handle.close_inherited()
 
 
 os.register_at_fork(after_in_child=_disown_in_child)

@@ -9,7 +9,10 @@ import torch
 
 
 def seed_globals(seed: int) -> None:
-    """Seed all three from 64 bits. NumPy and torch share an algorithm, so they get other halves."""
+    """Seed all three from 64 bits.
+
+    NumPy and torch use the same algorithm, so each gets its own half, or they would draw alike.
+    """
     random.seed(seed)
     np.random.seed(seed >> 32)
     torch.default_generator.manual_seed(seed & 0xFFFFFFFF)  # torch.manual_seed is 20 times slower

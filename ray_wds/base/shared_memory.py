@@ -13,7 +13,7 @@ import numpy as np
 Layout = list[tuple[int, int]]  # (offset, size) of the pickle, and then of each array
 
 
-class Slot:
+class SharedBuffer:
     """Shared memory that grows to fit. It is not in /dev/shm, which containers keep small."""
 
     def __init__(self) -> None:
@@ -40,7 +40,7 @@ class Slot:
         return layout
 
     def load(self, layout: Layout) -> Any:
-        """Return the stored value in memory of its own, so that the slot can be used again."""
+        """Return the stored value in memory of its own, so that the buffer can be used again."""
         if sum(layout[-1]) > len(self._memory):
             self._map()
         pickled, *arrays = (self._memory[offset : offset + size] for offset, size in layout)
@@ -55,8 +55,10 @@ class Slot:
 
 
 class _Pickler(pickle.Pickler):
+    """Pickles tensors as arrays, whose data then travels outside the pickle."""
+
     def reducer_override(self, value: Any) -> Any:
-        """Send a tensor as an array: torch's own pickling goes through torch.save."""
+        """torch's own pickling goes through torch.save, which copies the data twice more."""
         torch = sys.modules.get("torch")
         if torch and type(value) is torch.Tensor:
             try:

@@ -9,10 +9,12 @@ _SIZE = re.compile(r"\s*(\d+\.?\d*(?:e\d+)?)\s*(?:([kmgt])(i?))?b?\s*", re.IGNOR
 
 def parse_size(name: str, value: float | str) -> int:
     """Return the bytes in `value`: a number, or text such as "50GB" or "1.5 GiB"."""
-    if match := _SIZE.fullmatch(str(value).replace("e+", "e")):
+    match = _SIZE.fullmatch(str(value).replace("e+", "e"))
+    if match:
         number, prefix, binary = match.groups()
         power = "kmgt".index(prefix.lower()) + 1 if prefix else 0
-        if size := int(float(number) * (1024 if binary else 1000) ** power):
+        size = int(float(number) * (1024 if binary else 1000) ** power)
+        if size:
             return size
     raise ConfigError(f'{name} must be a positive number of bytes or like "50GB", not {value!r}.')
 

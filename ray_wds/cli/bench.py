@@ -1,6 +1,7 @@
 """`ray-wds bench`."""
 
 from dataclasses import dataclass
+from typing import Any
 
 from ray_wds.cli.flags import find_modules_here, parse
 from ray_wds.cli.output import say, table
@@ -32,27 +33,29 @@ def main(arguments: list[str]) -> None:
 
     find_modules_here()
     source, cores = options.source(), usable_cores()
-    transform = resolve("transform", options.transform) if options.transform else options.images()
+    transform: Any = (
+        resolve("transform", options.transform) if options.transform else options.images()
+    )
+    if options.raw:
+        transform = None
 
     def loader(workers: int) -> Loader:
         return Loader(
             source,
             options.batch_size,
             shuffle=True,
-            transform=None if options.raw else transform,
+            transform=transform,
             num_workers=workers,
             world_size=1,
         )
 
-    stages = profiling.time_stages(loader(0), options.seconds)
+    stages = profiling.time_stages(source, options.batch_size, transform, options.seconds)
     total = sum(stages.values())
-    table(
-        ["stage", "µs per sample", "share"], [(s, t, f"{t / total:.0%}") for s, t in stages.items()]
-    )
+    rows = [(stage, micros, f"{micros / total:.0%}") for stage, micros in stages.items()]
+    table(["stage", "µs per sample", "share"], rows)
     say()
-    counts = options.loader_workers or sorted(
-        {0, cores, *(1 << i for i in range(cores.bit_length()))}
-    )
+    powers_of_two = [1 << i for i in range(cores.bit_length())]
+    counts = options.loader_workers or sorted({0, *powers_of_two, cores})
     rates = {workers: profiling.throughput(loader(workers), options.seconds) for workers in counts}
     table(["loader workers", "samples/s"], rates.items())
     say()

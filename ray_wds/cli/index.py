@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from ray_wds.cli.flags import parse
 from ray_wds.cli.output import say
 from ray_wds.cli.shard_options import ShardOptions
+from ray_wds.data.source.index_writer import write_index_of
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -17,6 +18,6 @@ class Options(ShardOptions):
 
 def main(arguments: list[str]) -> None:
     options = parse(Options, "index", arguments)
-    catalog = options.source(counts=False)._catalog
-    catalog.write_index(options.output)
-    say(f"Wrote {options.output}: {catalog.ends[-1]:,} samples in {len(catalog.urls):,} shards")
+    source = options.source(counts=False)
+    write_index_of(source.catalog, options.output)
+    say(f"Wrote {options.output}: {len(source):,} samples in {len(source.catalog.urls):,} shards")

@@ -28,4 +28,6 @@ def table(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
 def _cell(value: object) -> str:
     if isinstance(value, float):
         return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.4g}"
-    return f"{value:,}" if type(value) is int else "-" if value is None else str(value)
+    if type(value) is int:
+        return f"{value:,}"
+    return "-" if value is None else str(value)

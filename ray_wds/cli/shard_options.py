@@ -10,6 +10,8 @@ from ray_wds.data.source.data_source import DataSource
 
 @dataclass(frozen=True, kw_only=True)
 class ShardOptions:
+    """Which shards to read, and through which cache."""
+
     shards: Positional[tuple[str, ...]]
     """Patterns, globs, folders, URLs or an index."""
     cache_dir: str | None = None
@@ -23,6 +25,8 @@ class ShardOptions:
 
 @dataclass(frozen=True, kw_only=True)
 class ImageOptions(ShardOptions):
+    """Which shards to read, and how to make images and labels of them."""
+
     preset: Literal["imagenet", "cifar", "plain"] = "imagenet"
     """Image pipeline."""
     train: bool = True

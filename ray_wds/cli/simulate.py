@@ -40,21 +40,20 @@ class Options(ShardOptions):
 
 def main(arguments: list[str]) -> int:
     options = parse(Options, "simulate", arguments)
-    from ray_wds.tools.simulation import MODES, Job, simulate
+    from ray_wds.tools.simulation import MODES, Scenario, simulate
 
     source = options.source()
-    job = Job(**{key.name: getattr(options, key.name) for key in dataclasses.fields(Job)})
-    results = {mode: simulate(source, job, mode) for mode in MODES}
+    scenario = Scenario(
+        **{key.name: getattr(options, key.name) for key in dataclasses.fields(Scenario)}
+    )
+    results = {mode: simulate(source, scenario, mode) for mode in MODES}
     failed = any(epoch.problems for epoch in results[options.mode])
     if options.json:
         modes = {mode: list(map(dataclasses.asdict, epochs)) for mode, epochs in results.items()}
-        say(
-            json.dumps(
-                {"samples": len(source), "mode": options.mode, "ok": not failed, "modes": modes}
-            )
-        )
+        report = {"samples": len(source), "mode": options.mode, "ok": not failed, "modes": modes}
+        say(json.dumps(report))
         return int(failed)
-    say(f"{len(source):,} samples in {len(source._catalog.urls):,} shards")
+    say(f"{len(source):,} samples in {len(source.catalog.urls):,} shards")
     for mode, epochs in results.items():
         for number, epoch in enumerate(epochs):
             say()

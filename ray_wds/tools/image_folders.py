@@ -39,7 +39,8 @@ def _stored_classes(folder: str) -> list[str]:
 def _image_folder(folder: Path, classes: list[str] | None) -> Collection:
     found = sorted(path.name for path in folder.iterdir() if path.is_dir() and _is_shown(path.name))
     labels = {name: label for label, name in enumerate(classes or found)}
-    if strangers := [name for name in found if name not in labels]:
+    strangers = [name for name in found if name not in labels]
+    if strangers:
         raise ConfigError(f"The class {strangers[0]!r} is not among the earlier pack's.")
     images, others = list[Path](), list[Path]()
     for parent, folders, names in os.walk(folder, followlinks=True):
@@ -47,7 +48,10 @@ def _image_folder(folder: Path, classes: list[str] | None) -> Collection:
         for name in sorted(filter(_is_shown, names)):
             path = Path(parent, name).relative_to(folder)
             is_image = path.suffix[1:].lower() in IMAGE_EXTENSIONS and len(path.parts) > 1
-            (images if is_image else others).append(path)
+            if is_image:
+                images.append(path)
+            else:
+                others.append(path)
     if not images:
         raise ConfigError(
             f"{folder} has no images in subfolders. Put each class in a folder of its own."

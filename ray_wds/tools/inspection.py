@@ -1,7 +1,6 @@
 """Finds out what shards hold: fields, sizes, labels, and what is bad."""
 
 import contextlib
-import os
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
@@ -12,6 +11,7 @@ from ray_wds.data.samples.decoding import decode_field, describe
 from ray_wds.data.shards.shard import Sample, Shard
 from ray_wds.data.source.catalog import Catalog
 from ray_wds.data.source.data_source import DataSource
+from ray_wds.data.source.scan import summarize
 from ray_wds.vision.fields import IMAGE_FIELDS, read_label
 
 _EXAMPLES = 20  # samples named per set of fields
@@ -19,6 +19,8 @@ _EXAMPLES = 20  # samples named per set of fields
 
 @dataclass
 class Survey:
+    """What was found in one shard, or in several together."""
+
     counts: list[int] = field(default_factory=list)  # of each readable shard
     sizes: list[int] = field(default_factory=list)
     field_counts: Counter[str] = field(default_factory=Counter)
@@ -46,8 +48,11 @@ class Survey:
         common = {name for name, count in self.field_counts.items() if 2 * count > self.samples}
         lines = []
         for fields, names in self.examples.items():
-            missing = common - fields - set(IMAGE_FIELDS if fields & set(IMAGE_FIELDS) else ())
-            lines += [f"{name} has no {', '.join(sorted(missing))}." for name in names if missing]
+            missing = common - fields
+            if fields.intersection(IMAGE_FIELDS):
+                missing = missing.difference(IMAGE_FIELDS)
+            if missing:
+                lines += [f"{name} has no {', '.join(sorted(missing))}." for name in names]
         return lines
 
     def add(self, other: "Survey") -> None:
@@ -62,18 +67,18 @@ class Survey:
 
 def survey(source: DataSource, label_field: str, verify: bool) -> Survey:
     """Go through every shard, past any that is bad. Only `verify` reads more than the labels."""
-    catalog, whole = source._catalog, Survey()
+    catalog, whole = source.catalog, Survey()
     catalog.check_present(range(len(catalog.urls)))
 
-    def survey_one(number: int) -> Survey:
+    def survey_one(shard: int) -> Survey:
         try:
-            catalog.opener.summarize(catalog.urls[number])
-            with catalog.open(number) as shard:
-                return _survey_shard(shard, label_field, verify)
+            summarize(catalog.storage, catalog.urls[shard])  # so that counting need not read it
+            with catalog.open(shard) as opened:
+                return _survey_shard(opened, label_field, verify)
         except ShardError as error:
             return Survey(bad=[str(error)])
 
-    pool = ThreadPoolExecutor(usable_cores() if verify or not catalog.in_place else 1)
+    pool = ThreadPoolExecutor(usable_cores() if verify or catalog.is_fetched else 1)
     try:
         for part in pool.map(survey_one, range(len(catalog.urls))):
             whole.add(part)
@@ -89,30 +94,38 @@ def _wrong_counts(catalog: Catalog, found: list[int]) -> list[str]:
         pairs = enumerate(zip(found, catalog.counts.tolist(), strict=True))
     except ShardError as error:
         return [str(error)]
-    return [str(catalog.wrong_count(i, real, said)) for i, (real, said) in pairs if real != said]
+    return [str(catalog.wrong_count(i, real)) for i, (real, said) in pairs if real != said]
 
 
 def _survey_shard(shard: Shard, label_field: str, verify: bool) -> Survey:
     part = Survey([shard.summary.samples], [shard.summary.tar_bytes])
     previous = None
     for number in range(shard.summary.samples):
-        key, fields, numbers = shard.look_up(number)
+        _, fields, extents = shard.offsets.look_up(number)
         part.field_counts.update(fields)
-        part.field_bytes.update(dict(zip(fields, numbers[1::2], strict=True)))
-        sample: Sample = {"__key__": key, "__url__": shard.name}
-        for name, offset, size in zip(fields, numbers[::2], numbers[1::2], strict=True):
-            wanted = verify or f"{label_field.lower()}.".startswith(f"{name}.")
-            sample[name] = os.pread(shard.tar.fd, size, offset) if wanted else None
-        if len(names := part.examples.setdefault(frozenset(fields), [])) < _EXAMPLES:
-            names.append(describe(sample))
-        for name in fields if verify else ():
-            try:
-                decode_field(sample, name)
-            except SampleError as error:
-                part.bad.append(str(error))
+        part.field_bytes.update(dict(zip(fields, extents[1::2], strict=True)))
+        holding_label = [
+            name for name in fields if f"{label_field.lower()}.".startswith(f"{name}.")
+        ]
+        sample = shard.read(number, fields if verify else holding_label)
+        examples = part.examples.setdefault(frozenset(fields), [])
+        if len(examples) < _EXAMPLES:
+            examples.append(describe(dict.fromkeys(fields) | sample))
+        if verify:
+            part.bad += _undecodable(sample)
         with contextlib.suppress(SampleError):
             label = read_label(sample, label_field)
             part.labels[label] += 1
             part.same_as_previous += label == previous
             previous = label
     return part
+
+
+def _undecodable(sample: Sample) -> list[str]:
+    errors = []
+    for name in sample:
+        try:
+            decode_field(sample, name)
+        except SampleError as error:
+            errors.append(str(error))
+    return errors

@@ -1,5 +1,7 @@
 """Draws a labelled sheet of samples, cropped and augmented as a model will see them."""
 
+import math
+
 import numpy as np
 from PIL import Image, ImageDraw, ImageOps
 
@@ -16,12 +18,16 @@ def draw_preview(source: DataSource, images: ImageClassification, path: str) -> 
     """Write the sheet, passing over bad samples, and return how many it shows."""
     tiles, failure = [], None
     loader = Loader(source, 2 * _COLUMNS * _ROWS, shuffle=True, collate_fn=list, world_size=1)
-    for number, sample in enumerate(next(iter(loader))):
+    stages = images.stages
+    for index, sample in enumerate(loader.peek()):
         try:
-            pixels, labels = images._collate([images._prepare(sample, derive(number))])
+            batch, errors = stages.augment([stages.decode(sample)], [derive(index)])
+            if errors:
+                raise errors[0]
         except SampleError as error:
             failure = error
             continue
+        pixels, labels = batch
         image = Image.fromarray(np.ascontiguousarray(pixels[0].permute(1, 2, 0)))
         tiles.append((image, f"{int(labels[0])}: {printable(sample['__key__'])[-20:]}"))
     if failure and not tiles:
@@ -29,10 +35,10 @@ def draw_preview(source: DataSource, images: ImageClassification, path: str) -> 
     tiles = tiles[: _COLUMNS * _ROWS]
 
     width, height = _TILE + _GAP, _TILE + _CAPTION + _GAP
-    size = min(len(tiles), _COLUMNS) * width + _GAP, -(-len(tiles) // _COLUMNS) * height + _GAP
-    sheet = Image.new("RGB", size, "white")
-    for number, (image, caption) in enumerate(tiles):
-        x, y = _GAP + number % _COLUMNS * width, _GAP + number // _COLUMNS * height
+    columns, rows = min(len(tiles), _COLUMNS), math.ceil(len(tiles) / _COLUMNS)
+    sheet = Image.new("RGB", (columns * width + _GAP, rows * height + _GAP), "white")
+    for index, (image, caption) in enumerate(tiles):
+        x, y = _GAP + index % _COLUMNS * width, _GAP + index // _COLUMNS * height
         method = Image.Resampling.NEAREST if max(image.size) < _TILE else Image.Resampling.BILINEAR
         sheet.paste(ImageOps.contain(image, (_TILE, _TILE), method), (x, y))
         ImageDraw.Draw(sheet).text((x, y + _TILE + 2), caption, fill="black")

@@ -6,12 +6,31 @@ from collections.abc import Callable
 from typing import Any
 
 from ray_wds.data.loader.loader import Loader
+from ray_wds.data.loader.options import LoaderOptions
+from ray_wds.data.loader.reader import Reader
+from ray_wds.data.plan.exact import ExactPlanner
+from ray_wds.data.plan.planner import Step
+from ray_wds.data.plan.schedule import Cursor
+from ray_wds.data.samples.batching import Batcher, Transform
+from ray_wds.data.source.data_source import DataSource
+
+_REMEDIES = {
+    "plan": "Larger batches spread that cost.",
+    "fetch and read": "Storage is the limit: use a faster disk, or a larger cache_size.",
+    "transform and collate": "That is CPU work: it scales with cores, or with smaller images.",
+    "finish": "That runs in the training process, and moves to the GPU when there is one.",
+}
 
 
-def time_stages(loader: Loader, seconds: float) -> dict[str, float]:
+def time_stages(
+    source: DataSource, batch_size: int, transform: Transform | None, seconds: float
+) -> dict[str, float]:
     """Return each stage's wall microseconds per sample, with nothing running ahead."""
-    spent = dict.fromkeys(("plan", "fetch and read", "transform and collate", "finish"), 0.0)
-    pipeline, samples, deadline = loader._pipeline, 0, time.perf_counter() + seconds
+    options = LoaderOptions(batch_size=batch_size, shuffle=True)
+    planner = ExactPlanner(source.view, options.sizes(), options.order(source, world_size=1))
+    steps = planner.steps(Cursor(0, 0, 0), 0, 1, look_ahead=source.catalog.is_fetched)
+    reader, batcher = Reader(source.catalog), Batcher(transform)
+    spent = dict.fromkeys(_REMEDIES, 0.0)
 
     def timed(stage: str, call: Callable[..., Any], *arguments: Any) -> Any:
         start = time.perf_counter()
@@ -19,19 +38,18 @@ def time_stages(loader: Loader, seconds: float) -> dict[str, float]:
         spent[stage] += time.perf_counter() - start
         return result
 
-    loader._peek()  # the first call pays for imports
-    steps = loader._steps()
-    while (not samples or time.perf_counter() < deadline) and (
-        step := timed("plan", next, steps, None)
-    ):
-        raw = timed("fetch and read", pipeline.reader.read, step.shards, step.samples)
-        made = timed(
-            "transform and collate", loader._batcher.make, raw, step.seeds, step.collate_seed
-        )
-        if made[0] is not None:
-            timed("finish", loader._deliver, made[0])
+    # A first batch pays for imports, and refuses a cache that is too small.
+    Loader(source, batch_size, shuffle=True, transform=transform, world_size=1).peek()
+    samples, deadline = 0, time.perf_counter() + seconds
+    while not samples or time.perf_counter() < deadline:
+        step: Step | None = timed("plan", next, steps, None)
+        if step is None:
+            break
+        raw = timed("fetch and read", reader.read, step.shards, step.samples, {})
+        collated = timed("transform and collate", batcher.make, raw, step.seeds, step.collate_seed)
+        timed("finish", batcher.finish, collated.batches[0])
         samples += len(raw)
-    loader.close()
+    reader.close()
     return {stage: 1e6 * total / samples for stage, total in spent.items()}
 
 
@@ -41,8 +59,9 @@ def throughput(loader: Loader, seconds: float) -> float:
     next(batches)
     samples, start = 0, time.perf_counter()
     for _ in batches:
-        samples += loader._latest[0]
-        if (elapsed := time.perf_counter() - start) >= seconds:
+        samples += loader.batch_info.samples
+        elapsed = time.perf_counter() - start
+        if elapsed >= seconds:
             break
     loader.close()
     return samples / elapsed
@@ -51,10 +70,5 @@ def throughput(loader: Loader, seconds: float) -> float:
 def advice(stages: dict[str, float], rates: dict[int, float]) -> str:
     slowest = max(stages, key=lambda stage: stages[stage])
     enough = min(n for n, rate in rates.items() if rate >= 0.95 * max(rates.values()))
-    remedy = {
-        "plan": "Larger batches spread that cost.",
-        "fetch and read": "Storage is the limit: use a faster disk, or a larger cache_size.",
-        "transform and collate": "That is CPU work: it scales with cores, or with smaller images.",
-        "finish": "That runs in the training process, and moves to the GPU when there is one.",
-    }[slowest]
+    remedy = _REMEDIES[slowest]
     return f"Most time goes to: {slowest}. {remedy} Here, loader_workers={enough} is enough."

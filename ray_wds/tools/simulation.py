@@ -9,8 +9,8 @@ import numpy as np
 
 from ray_wds.base.environment import environment
 from ray_wds.base.errors import check_count
-from ray_wds.data.loader.loader import Loader
-from ray_wds.data.plan.steps import exact_steps
+from ray_wds.data.loader.options import LoaderOptions
+from ray_wds.data.plan.exact import ExactPlanner
 from ray_wds.data.source.data_source import DataSource
 
 MODES = ("ours", "split", "resampled")
@@ -18,7 +18,9 @@ Batch = tuple[list[int], list[int]]  # each sample's shard, and its number there
 
 
 @dataclass(frozen=True, kw_only=True)
-class Job:
+class Scenario:
+    """The job to simulate. The fields are flags of `ray-wds simulate`."""
+
     world_size: int
     loader_workers: int
     batch_size: int
@@ -36,6 +38,8 @@ class Job:
 
 @dataclass(frozen=True)
 class RankShare:
+    """What one rank gets in one epoch."""
+
     batches: int
     samples: int
     shards_opened: int
@@ -43,6 +47,8 @@ class RankShare:
 
 @dataclass(frozen=True)
 class Epoch:
+    """What all ranks get in one epoch, and what is wrong with that."""
+
     ranks: list[RankShare]
     missed: int
     repeated: int  # deliveries beyond each sample's first
@@ -50,73 +56,75 @@ class Epoch:
     problems: list[str]
 
 
-def simulate(source: DataSource, job: Job, mode: str) -> list[Epoch]:
+def simulate(source: DataSource, scenario: Scenario, mode: str) -> list[Epoch]:
     """Return each epoch's outcome. Only the shards' counts are read."""
-    counts = source._catalog.counts
+    counts = source.catalog.counts
     starts = np.cumsum(counts) - counts
     batches_of = _ours if mode == "ours" else _webdataset
     epochs = []
-    for epoch in range(job.epochs):
-        seen, ranks, mixed = np.zeros(len(source), bool), [], 0
-        for rank in range(job.world_size):
+    for epoch in range(scenario.epochs):
+        seen = np.zeros(len(source), bool)
+        ranks, shards_in_batches = [], 0
+        for rank in range(scenario.world_size):
             opened: set[int] = set()
             batches = samples = 0
-            for shards, numbers in batches_of(source, job, mode, epoch, rank, opened):
+            for shards, numbers in batches_of(source, scenario, mode, epoch, rank, opened):
                 seen[starts[shards] + numbers] = True
-                batches, samples, mixed = (
-                    batches + 1,
-                    samples + len(shards),
-                    mixed + len(set(shards)),
-                )
+                batches += 1
+                samples += len(shards)
+                shards_in_batches += len(set(shards))
             ranks.append(RankShare(batches, samples, len(opened)))
         distinct, steps = int(seen.sum()), [rank.batches for rank in ranks]
         repeated = sum(rank.samples for rank in ranks) - distinct
-        mixing = mixed / max(1, sum(steps))
-        epochs.append(Epoch(ranks, len(seen) - distinct, repeated, mixing, _problems(steps, job)))
+        mixing = shards_in_batches / max(1, sum(steps))
+        epochs.append(
+            Epoch(ranks, len(seen) - distinct, repeated, mixing, _problems(steps, scenario))
+        )
     return epochs
 
 
-def _problems(steps: list[int], job: Job) -> list[str]:
+def _problems(steps: list[int], scenario: Scenario) -> list[str]:
     problems = []
     if min(steps) != max(steps):
         problems.append(f"ranks differ ({min(steps)} to {max(steps)} batches), so DDP would hang")
-    if min(steps) < job.min_batches:
+    if min(steps) < scenario.min_batches:
         rank = steps.index(min(steps))
-        problems.append(f"rank {rank} has {min(steps)} batches, fewer than {job.min_batches}")
+        problems.append(f"rank {rank} has {min(steps)} batches, fewer than {scenario.min_batches}")
     return problems
 
 
 def _ours(
-    source: DataSource, job: Job, _: str, epoch: int, rank: int, opened: set[int]
+    source: DataSource, scenario: Scenario, _: str, epoch: int, rank: int, opened: set[int]
 ) -> Iterator[Batch]:
-    loader = Loader(
-        source,
-        job.batch_size,
+    options = LoaderOptions(
+        batch_size=scenario.batch_size,
         shuffle=True,
-        seed=job.seed,
-        drop_last=not job.partial,
-        rank=rank,
-        world_size=job.world_size,
+        seed=scenario.seed,
+        drop_last=not scenario.partial,
     )
-    start = loader._schedule.epoch_start(epoch)
-    for step in exact_steps(loader._order, loader._schedule, start, rank, fetched=False):
+    world_size = scenario.world_size
+    planner = ExactPlanner(source.view, options.sizes(), options.order(source, world_size))
+    start = planner.schedule(world_size).epoch_start(epoch)
+    for step in planner.steps(start, rank, world_size, look_ahead=False):
         opened.update(step.shards)
         yield step.shards, step.samples
 
 
 def _webdataset(
-    source: DataSource, job: Job, mode: str, epoch: int, rank: int, opened: set[int]
+    source: DataSource, scenario: Scenario, mode: str, epoch: int, rank: int, opened: set[int]
 ) -> Iterator[Batch]:
     """Run webdataset's own stages. Only the one that would read a tar is ours."""
     import webdataset as wds
 
-    counts, workers = source._catalog.counts.tolist(), max(1, job.loader_workers)
-    names, seed = [str(number) for number in range(len(counts))], job.seed + epoch
+    counts, workers = source.catalog.counts.tolist(), max(1, scenario.loader_workers)
+    names, seed = [str(shard) for shard in range(len(counts))], scenario.seed + epoch
+
+    even_steps = max(1, len(source) // (scenario.batch_size * scenario.world_size))
 
     def samples(shards: Iterable[dict[str, Any]]) -> Iterator[tuple[int, int]]:
-        for number in (int(shard["url"]) for shard in shards):
-            opened.add(number)
-            yield from zip(itertools.repeat(number), range(counts[number]))
+        for shard in (int(entry["url"]) for entry in shards):
+            opened.add(shard)
+            yield from zip(itertools.repeat(shard), range(counts[shard]))
 
     def batches(worker: int) -> list[Any]:
         if mode == "split":
@@ -127,23 +135,22 @@ def _webdataset(
             *stages,
             samples,
             wds.shuffle(1000, seed=seed),
-            wds.batched(job.batch_size, collation_fn=None, partial=job.partial),
+            wds.batched(scenario.batch_size, collation_fn=None, partial=scenario.partial),
         )
         if mode == "resampled":
-            pipeline = pipeline.with_epoch(len(range(worker, even, workers)))
-        place = {
+            pipeline = pipeline.with_epoch(len(range(worker, even_steps, workers)))
+        variables = {
             "RANK": rank,
-            "WORLD_SIZE": job.world_size,
+            "WORLD_SIZE": scenario.world_size,
             "WORKER": worker,
             "NUM_WORKERS": workers,
         }
-        with environment(**{name: str(value) for name, value in place.items()}):
-            return list(pipeline) if worker < even or mode == "split" else []
+        with environment(**{name: str(value) for name, value in variables.items()}):
+            return list(pipeline) if worker < even_steps or mode == "split" else []
 
-    even = max(1, len(source) // (job.batch_size * job.world_size))
     in_turn = itertools.zip_longest(*map(batches, range(workers)))  # as a DataLoader takes them
     stream = [batch for turn in in_turn for batch in turn if batch]
-    if mode == "split" and job.repeats > 1:  # the usual cure: repeat, and cut to one length
-        stream = (stream * job.repeats)[:even]
+    if mode == "split" and scenario.repeats > 1:  # the usual cure: repeat, and cut to one length
+        stream = (stream * scenario.repeats)[:even_steps]
     for batch in stream:
-        yield [shard for shard, _ in batch], [number for _, number in batch]
+        yield [shard for shard, _ in batch], [sample for _, sample in batch]

@@ -10,42 +10,56 @@ from typing import NamedTuple
 
 import torch
 
-from ray_wds.training.config import TrainConfig
 from ray_wds.training.group import Group
 
 _MEET_EVERY_S = 1.0
-_LONGEST_STRIDE = 500  # steps
+_LONGEST_STRIDE = 500  # steps between two meetings
 
 
 class Due(NamedTuple):
+    """What the ranks have agreed to do at this step."""
+
     checkpoint: bool
     log: bool
 
 
 class SharedClock:
-    def __init__(self, config: TrainConfig, group: Group, step: int) -> None:
+    """Rank 0's clock, which all ranks read together at `next_step`."""
+
+    def __init__(
+        self, group: Group, step: int, *, checkpoint_every_s: float | None, log_every_s: float
+    ) -> None:
+        self.next_step = step + 1
         self._group = group
-        self._checkpoint_every_s = config.checkpoint_every_s or math.inf
-        self._log_every_s = config.log_every_s
-        self._period_s = min(_MEET_EVERY_S, self._checkpoint_every_s / 4, self._log_every_s)
-        self._stride, self.next_step = 1, step + 1
-        self._met = self._checkpointed = self._logged = time.monotonic()
+        self._checkpoint_every_s = checkpoint_every_s or math.inf
+        self._log_every_s = log_every_s
+        self._period_s = min(_MEET_EVERY_S, self._checkpoint_every_s / 4, log_every_s)
+        self._stride = 1
+        self._last_meeting = self._last_checkpoint = self._last_log = time.monotonic()
 
     def meet(self, step: int, loss_sum: torch.Tensor) -> Due:
-        """Agree on what is due. A loss that is not finite is due a look at once."""
+        """Agree on what is due. A non-finite loss on any rank forces a log step, which raises."""
         now = time.monotonic()
-        fitting = int(self._stride * self._period_s / max(now - self._met, 1e-6))
-        decisions = (
-            max(1, min(fitting, 4 * self._stride, _LONGEST_STRIDE)),
-            now - self._checkpointed >= self._checkpoint_every_s,
-            now - self._logged >= self._log_every_s,
-        )
-        mine = [float(value) * (self._group.rank == 0) for value in decisions]
-        loss, stride, checkpoint, log = self._group.totals(loss_sum, *mine)
-        self._stride, self.next_step, self._met = int(stride), step + int(stride), now
+        proposal = [0.0, 0.0, 0.0]  # the other ranks add nothing, so the sums are rank 0's
+        if self._group.rank == 0:
+            proposal = [
+                self._next_stride(now),
+                now - self._last_checkpoint >= self._checkpoint_every_s,
+                now - self._last_log >= self._log_every_s,
+            ]
+        loss, stride, checkpoint, log = self._group.totals(loss_sum.reshape(1), *proposal)
+        self._stride = int(stride)
+        self.next_step = step + self._stride
+        self._last_meeting = now
         if log:
-            self._logged = now
-        return Due(bool(checkpoint), bool(log) or not math.isfinite(loss))
+            self._last_log = now
+        return Due(checkpoint=bool(checkpoint), log=bool(log) or not math.isfinite(loss))
 
     def note_checkpoint(self) -> None:
-        self._checkpointed = time.monotonic()
+        self._last_checkpoint = time.monotonic()
+
+    def _next_stride(self, now: float) -> int:
+        """Return the steps that fit into one period, growing by at most four times."""
+        seconds = max(now - self._last_meeting, 1e-6)
+        fitting = int(self._stride * self._period_s / seconds)
+        return max(1, min(fitting, 4 * self._stride, _LONGEST_STRIDE))

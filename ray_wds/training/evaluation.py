@@ -1,26 +1,38 @@
 """Validation: every sample once over all ranks, by rank 0's model."""
 
+import contextlib
+from collections.abc import Iterator
+
 import torch
+from torch import nn
 
 from ray_wds.data.loader.loader import Loader
 from ray_wds.training.group import Group
-from ray_wds.training.step.learner import Learner
-from ray_wds.training.step.objective import Tally, means
+from ray_wds.training.metrics.tally import Tally
+from ray_wds.training.step.objective import Objective
 
 
-def evaluate(learner: Learner, loader: Loader | None, group: Group) -> dict[str, float]:
+def evaluate(
+    model: nn.Module, objective: Objective, loader: Loader | None, group: Group
+) -> dict[str, float]:
     """Return the `val_` metrics. A rank without a loader only joins the sums."""
-    model, tally = learner.model, Tally(group.device)
     group.copy_from_first(model.buffers())  # BatchNorm's statistics differ between ranks
-    modes = [(module, module.training) for module in model.modules()]
-    model.eval()
+    tally, samples = Tally(group.device), 0
     if loader is not None:
         loader.set_epoch(0)  # the same samples and random draws each time
-        with torch.no_grad():
+        with _in_eval_mode(model), torch.no_grad():
             for batch in loader:
                 if not loader.is_stand_in:
-                    tally.add(*learner.objective(model, batch), samples=loader._latest[0])
+                    tally.add(objective(model, batch, loader.batch_info.samples))
+                    samples += loader.batch_info.samples
+    means = tally.over_ranks(group).means("val")
+    return means | {"val_samples": int(group.sum_by_name({"samples": samples})["samples"])}
+
+
+@contextlib.contextmanager
+def _in_eval_mode(model: nn.Module) -> Iterator[None]:
+    modes = [(module, module.training) for module in model.modules()]
+    model.eval()
+    yield
     for module, training in modes:
         module.training = training
-    totals = group.totals(tally.sums, tally.samples, tally.classified)
-    return means("val", *totals) | {"val_samples": int(totals[2])}

@@ -1,22 +1,23 @@
 """The few collectives that training needs. Without a process group they do nothing."""
 
 from collections.abc import Callable, Iterable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 
+from ray_wds.data.loader.ranks import rank_in_job
 from ray_wds.training.errors import USER_ERRORS
 
 T = TypeVar("T")
 
 
 class Group:
+    """The ranks of a run, as one of them sees them."""
+
     def __init__(self, device: torch.device) -> None:
         self.device = device
-        self.rank, self.size = (
-            (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
-        )
+        self.rank, self.size = rank_in_job() or (0, 1)
 
     def add_up(self, tensor: torch.Tensor) -> torch.Tensor:
         """Sum a tensor over the ranks, in place, without waiting for the device."""
@@ -29,6 +30,17 @@ class Group:
         extra = torch.tensor(numbers, dtype=torch.float64, device=self.device)
         return self.add_up(torch.cat([on_device, extra])).tolist()
 
+    def sum_by_name(self, numbers: dict[str, float]) -> dict[str, float]:
+        """Sum numbers over the ranks, which need not all have the same names."""
+        everyones = [numbers] * self.size
+        if self.size > 1:
+            dist.all_gather_object(everyones, numbers)
+        sums: dict[str, float] = {}
+        for one_ranks in everyones:
+            for name, value in one_ranks.items():
+                sums[name] = sums.get(name, 0.0) + value
+        return sums
+
     def copy_from_first(self, tensors: Iterable[torch.Tensor]) -> None:
         if self.size > 1:
             for tensor in tensors:
@@ -36,14 +48,17 @@ class Group:
 
     def from_first(self, compute: Callable[[], T]) -> T:
         """Run `compute` on rank 0 alone. Every rank gets its result, or its error."""
-        outcome: list = [None, None]
+        result: Any = None
+        failure: Any = None
         if self.rank == 0:
             try:
-                outcome[0] = compute()
+                result = compute()
             except USER_ERRORS as error:
-                outcome[1] = error
+                failure = error
         if self.size > 1:
-            dist.broadcast_object_list(outcome, 0)
-        if outcome[1] is not None:
-            raise outcome[1]
-        return outcome[0]
+            message = [result, failure]
+            dist.broadcast_object_list(message, 0)
+            result, failure = message
+        if failure is not None:
+            raise failure
+        return result

@@ -14,6 +14,8 @@ Metrics = dict[str, Any]
 
 @dataclass(frozen=True, kw_only=True)
 class Report:
+    """What the loop hands to its host at each checkpoint."""
+
     metrics: Metrics
     scored: bool  # whether this very step was validated
     stale: Metrics  # if not, the scores of the last step that was
@@ -22,10 +24,12 @@ class Report:
 
 
 class Host(ABC):
+    """Gives the loop a device and a place for checkpoints. `launch.hosts` has the kinds."""
+
     device: torch.device
     name: str  # of the run
     run_id: str | None = None  # for trackers, where a checkpoint may come from another run
-    ranks_trials = False  # Tune does, and so needs a score in every report
+    ranks_trials = False  # whether it compares runs, as Tune does, and so always needs a score
 
     @abstractmethod
     def own_checkpoint(self) -> CheckpointFile | None:

@@ -36,18 +36,26 @@ def first_global_batch(config: TrainConfig, world_size: int) -> int:
 
 
 def source_for(config: TrainConfig, train: bool) -> DataSource:
+    """Return the training or validation source. The config's options outrank a source's own."""
     shards = config.train_shards if train else config.val_shards
     assert shards is not None
-    keys = ["cache_dir", "cache_size", "timeout_s", "retries"]
-    keys += ["counts"] if train or config.counts is False else []
-    given = {key: value for key in keys if (value := getattr(config, key)) is not None}
-    if not isinstance(shards, DataSource):
-        return DataSource(shards, **given)
-    own = {key: getattr(shards, f"_{key}") for key in (*keys, "counts")}
-    return DataSource(shards._patterns, **own | given) if given else shards
+    options = {
+        "cache_dir": config.cache_dir,
+        "cache_size": config.cache_size,
+        "timeout_s": config.timeout_s,
+        "retries": config.retries,
+        # A file of counts describes the training shards alone.
+        "counts": config.counts if train or config.counts is False else None,
+    }
+    given = {name: value for name, value in options.items() if value is not None}
+    source = shards if isinstance(shards, DataSource) else DataSource(shards)
+    return source.with_options(**given) if given else source
 
 
-def train_loader(config: TrainConfig, group: Group, global_batch: int) -> Loader:
+def train_loader(
+    config: TrainConfig, group: Group, global_batch: int, repeat_singles: bool
+) -> Loader:
+    """Return this rank's training loader, which yields each step as a list of micro-batches."""
     return Loader(
         source_for(config, train=True),
         global_batch_size=global_batch,
@@ -58,12 +66,16 @@ def train_loader(config: TrainConfig, group: Group, global_batch: int) -> Loader
         resampled=config.resampled,
         steps_per_epoch=config.steps_per_epoch,
         world_size=group.size,
+        micro_batches=config.grad_accum_steps,
+        repeat_singles=repeat_singles,
         **_shared_options(config, group, train=True),
     )
 
 
 def val_loader(config: TrainConfig, group: Group, global_batch: int) -> Loader | None:
     """Return this rank's validation loader. With fewer samples than ranks, some have none."""
+    if not config.val_shards:
+        return None
     source = source_for(config, train=False)
     if len(source) == 0:
         raise ConfigError(f"val_shards holds no samples: {source}.")
@@ -94,7 +106,7 @@ def transform_for(config: TrainConfig, train: bool) -> Callable[[Sample], Any]:
         )
     transform = resolve("transform", named)
     if isinstance(transform, ImageClassification) and config.loss is None:
-        return transform._checking_labels(config.num_classes)
+        return transform.with_options(num_classes=config.num_classes)
     if config.loss is None and config.collate_fn is None:
         return functools.partial(_with_checked_label, transform, config.num_classes)
     return transform
@@ -104,7 +116,7 @@ def _shared_options(config: TrainConfig, group: Group, train: bool) -> dict[str,
     return {
         "seed": config.seed,
         "transform": transform_for(config, train),
-        "collate_fn": config.collate_fn and resolve("collate_fn", config.collate_fn),
+        "collate_fn": resolve("collate_fn", config.collate_fn) if config.collate_fn else None,
         "num_workers": config.loader_workers,
         "device": None if group.device.type == "cpu" else group.device,
         "on_error": config.on_error,
@@ -117,10 +129,17 @@ def _with_checked_label(transform: Callable[[Sample], Any], classes: int, sample
     """Check here, where the sample has a name. On a GPU a bad label is only a device assert."""
     result = transform(sample)
     target = result[1] if isinstance(result, list | tuple) and len(result) == 2 else None
-    labels = [int(target)] if isinstance(target, numbers.Integral) else []
-    if isinstance(target, torch.Tensor) and target.numel() and not target.is_floating_point():
-        labels = [n for n in target.unique().tolist() if n != _IGNORED_LABEL or not target.ndim]
-    for label in labels:
+    for label in _labels_in(target):
         if not 0 <= label < classes:
             raise label_outside(label, classes, sample)
     return result
+
+
+def _labels_in(target: Any) -> list[int]:
+    if isinstance(target, numbers.Integral):
+        return [int(target)]
+    if not isinstance(target, torch.Tensor) or target.is_floating_point():
+        return []
+    if target.ndim == 0:
+        return [int(target)]
+    return [label for label in target.unique().tolist() if label != _IGNORED_LABEL]

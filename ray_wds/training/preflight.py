@@ -1,8 +1,9 @@
 """Finds what is wrong with a config before any worker starts."""
 
-from ray_wds.data.loader.options import check_enough, global_batch
-from ray_wds.data.plan.schedule import Schedule
-from ray_wds.training import loaders as inputs
+from ray_wds.data.plan.exact import check_enough
+from ray_wds.data.plan.planner import Sizes
+from ray_wds.data.source.data_source import DataSource
+from ray_wds.training import loaders
 from ray_wds.training.config import TrainConfig
 from ray_wds.training.metrics.trackers import check_trackers
 from ray_wds.training.named import resolve
@@ -16,7 +17,7 @@ def check_names(config: TrainConfig) -> None:
     find_optimizer(config.optimizer)
     check_trackers(config.trackers)
     for train in (True, False):
-        inputs.transform_for(config, train)
+        loaders.transform_for(config, train)
     for key in ("loss", "collate_fn"):
         if getattr(config, key) is not None:
             resolve(key, getattr(config, key))
@@ -24,18 +25,24 @@ def check_names(config: TrainConfig) -> None:
 
 def check_shards(config: TrainConfig, world_size: int, count: bool) -> None:
     """See that the shards are there. `count` also scans them, which fills this node's cache."""
-    size = global_batch(None, inputs.first_global_batch(config, world_size), world_size)
-    for train in (True, False) if config.val_shards else (True,):
-        source = inputs.source_for(config, train)
-        catalog = source._catalog
-        catalog.check_present(range(len(catalog.urls)))
-        catalog.opener.fetcher.stat(catalog.urls[0])
-        if count and not (train and config.resampled):
-            schedule = Schedule(
-                total=len(source),
-                global_batch=size,
-                world_size=world_size if train else 1,
-                drop_last=train and config.drop_last,
-                steps_per_epoch=config.steps_per_epoch,
-            )
-            check_enough(schedule, catalog)
+    global_batch = loaders.first_global_batch(config, world_size)
+    sizes = Sizes(
+        global_batch_size=global_batch,
+        drop_last=config.drop_last,
+        steps_per_epoch=config.steps_per_epoch,
+    )
+    sizes.global_batch(world_size)  # raises if a rank would get no sample
+    train = _reachable(loaders.source_for(config, train=True))
+    if count and not config.resampled:
+        check_enough(sizes.schedule(len(train), world_size), train.view)
+    if config.val_shards:
+        val = _reachable(loaders.source_for(config, train=False))
+        if count:
+            check_enough(Sizes().schedule(len(val), world_size=1), val.view)
+
+
+def _reachable(source: DataSource) -> DataSource:
+    catalog = source.catalog
+    catalog.check_present(range(len(catalog.urls)))
+    catalog.storage.fetcher.stat(catalog.urls[0])
+    return source

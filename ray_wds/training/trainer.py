@@ -3,80 +3,69 @@
 import contextlib
 import logging
 import math
-import uuid
-from dataclasses import dataclass, field
 from typing import Any
 
-from ray_wds.base.errors import ConfigError
-from ray_wds.training import loaders as inputs
+from ray_wds.training import assembly, loaders
 from ray_wds.training.clock import SharedClock
 from ray_wds.training.config import TrainConfig, plain_values
-from ray_wds.training.errors import CheckpointError
 from ray_wds.training.evaluation import evaluate
 from ray_wds.training.group import Group
 from ray_wds.training.host import Host, Metrics, Report
 from ray_wds.training.metrics.meter import Meter
 from ray_wds.training.metrics.trackers import RunInfo, Trackers
-from ray_wds.training.state import checkpoint
 from ray_wds.training.state.checkpoint import CheckpointFile
-from ray_wds.training.step.learner import Learner
-from ray_wds.training.step.lr_schedule import lr_factor, planned_epochs
+from ray_wds.training.state.progress import RunProgress, new_run_id
+from ray_wds.training.state.run_state import RunState
+from ray_wds.training.state.weights import Weights, start_from
+from ray_wds.training.step.models import has_batch_norm
 
 log = logging.getLogger(__name__)
 
 
-@dataclass(kw_only=True)
-class Progress:
-    """How far a run is. With the config, this is all the state that the schedule has."""
-
-    global_batch: int
-    batch_keys: list[int | None]
-    step: int = 0
-    samples_seen: int = 0
-    lr: float = 0.0  # of the latest step
-    iteration: int = 0  # scheduled validations, which Tune's schedulers count
-    scores: Metrics = field(default_factory=dict)  # of the latest validation
-    scored_step: int = 0
-    run_id: str = field(default_factory=lambda: uuid.uuid4().hex)
-
-    @property
-    def lacks_fair_score(self) -> bool:
-        """Until its first scheduled validation, a trial is scored each time its steps double."""
-        return not self.scores or (self.iteration == 0 and self.step >= 2 * self.scored_step)
-
-
 class Trainer:
+    """One rank of a run. Making one resumes the run, if it has a checkpoint."""
+
     def __init__(self, config: TrainConfig, host: Host) -> None:
         self.config, self.host = config, host
         self.group = group = Group(host.device)
-        stored = group.from_first(self._find_checkpoint)
-        saved = stored.parts() if stored else None
+        file = group.from_first(self._find_checkpoint)
+        self.state = state = RunState(file)  # `state.add` also restores what it is given
 
-        keys = inputs.batch_keys(config)
-        fresh = {"global_batch": inputs.first_global_batch(config, group.size), "batch_keys": keys}
-        self.progress = Progress(**saved["progress"] if saved else fresh)
-        if self.progress.batch_keys != keys:
-            vars(self.progress).update(fresh)
-        size = self.progress.global_batch
-        self.loader = inputs.train_loader(config, group, size)
-        self.val_loader = inputs.val_loader(config, group, size) if config.val_shards else None
-        self.meter, self.trackers = Meter(group, config.loader_workers), Trackers()
-        self.metrics: Metrics = {}
-        self._registered = bool(stored and stored.registered)
+        global_batch = loaders.first_global_batch(config, group.size)
+        progress = RunProgress(global_batch=global_batch, batch_keys=loaders.batch_keys(config))
+        self.progress = state.add("progress", progress)
+        model = assembly.new_model(config, group.device)
+        loader = loaders.train_loader(config, group, progress.global_batch, has_batch_norm(model))
+        self.loader = state.add("loader", loader)
+        self.val_loader = loaders.val_loader(config, group, progress.global_batch)
+        self.learner = learner = assembly.new_learner(config, model, group, loader.peek()[0])
+        saved_name = state.take_saved("config").get("model")
+        state.add("model", Weights(learner.model, plain_values(config)["model"], saved_name))
+        state.add("optimizer", learner.optimizer)
+        state.add("scaler", learner.scaler)
+        self.meter = state.add("meter", Meter(group, config.loader_workers))
+        self.metrics: Metrics = state.take_saved("metrics")
 
-        if stored and saved:
-            self._restore(stored, saved)
-        else:
-            self.learner = Learner(config, group, self.loader._peek())
-            if config.init_from:
-                weights = group.from_first(lambda: host.read_checkpoint(config.init_from))
-                checkpoint.load_weights(self.learner.model, weights)
-        self.pacer = SharedClock(config, group, self.progress.step)
+        self.schedule = assembly.new_schedule(config, loader)
+        self.trackers = Trackers()
+        self._host_has_result = file is not None and file.registered
+        if file is not None:
+            self._say(f"Resuming from {file.origin}, at step {progress.step:,}.")
+            if not file.own:
+                progress.run_id = new_run_id()
+        elif config.init_from:
+            start_from(learner.model, group.from_first(self._read_first_weights))
+        self.clock = SharedClock(
+            group,
+            progress.step,
+            checkpoint_every_s=config.checkpoint_every_s,
+            log_every_s=config.log_every_s,
+        )
 
     @property
     def finished(self) -> bool:
         out_of_steps = self.progress.step >= (self.config.max_steps or math.inf)
-        return out_of_steps or self.loader.epoch >= planned_epochs(self.config)
+        return out_of_steps or self.loader.epoch >= assembly.planned_epochs(self.config)
 
     def train(self) -> Metrics:
         """Train to the end, and return the last metrics."""
@@ -85,79 +74,78 @@ class Trainer:
                 f"This run has already finished, at step {self.progress.step:,}. "
                 "Raise epochs or max_steps to continue it."
             )
-            if self._registered and self.progress.scored_step == self.progress.step:
+            if self._host_has_result and self.progress.is_scored:
                 return self.metrics
         with contextlib.ExitStack() as stack:
             for part in (self.loader, self.val_loader, self.trackers):
                 if part is not None:
                     stack.callback(part.close)
             self._start_trackers()
-            if self.finished:  # whoever runs the loop has yet to get the result
+            if self.finished:
                 self._report(validate=True)
             self.meter.restart_clock()
             while not self.finished:
-                self._train_epoch()
+                for micro_batches in self.meter.timed(self.loader):
+                    self._step(micro_batches)
+                    self._after_step()
+                    if self.finished:
+                        break
         return self.metrics
 
-    def _train_epoch(self) -> None:
-        config, loader, progress, meter = self.config, self.loader, self.progress, self.meter
-        epoch, epoch_samples = loader.epoch, loader._schedule.epoch_samples
-        if loader._start.step == 0:
-            meter.begin_epoch()
-        skipped = loader.skipped_samples
-        for batch in meter.timed(loader):
-            good, planned = loader._latest
-            factor = lr_factor(
-                config, progress.step, progress.samples_seen, progress.global_batch, epoch_samples
-            )
-            self.learner.optimizer.scale_lr(factor)
-            self.learner.step(progress.step, batch, good, planned, meter.tally)
-            progress.step += 1
-            progress.samples_seen += planned
-            progress.lr = self.learner.optimizer.lr
-            meter.skipped += loader.skipped_samples - skipped
-            skipped = loader.skipped_samples
+    def _step(self, micro_batches: list[Any]) -> None:
+        progress, info, learner = self.progress, self.loader.batch_info, self.learner
+        if info.is_first:
+            self.meter.begin_epoch()
+        learner.optimizer.scale_lr(self.schedule.factor(progress.step, progress.samples_seen))
+        results = learner.step(progress.step, micro_batches, info)
+        self.meter.record(results, info.samples, info.skipped)
+        progress.step += 1
+        progress.samples_seen += info.global_samples
+        progress.lr = learner.optimizer.lr
 
-            self._after_step(epoch_is_over=loader.epoch != epoch)
-            if self.finished:
-                return
-
-    def _after_step(self, epoch_is_over: bool) -> None:
+    def _after_step(self) -> None:
+        """Log, validate and checkpoint, as far as they are due."""
         config, step = self.config, self.progress.step
-        validate = epoch_is_over or self.finished or _is_multiple(step, config.val_every_steps)
+        at_an_end = self.loader.batch_info.is_last or self.finished
+        validate = at_an_end or _is_multiple(step, config.val_every_steps)
         save = validate or _is_multiple(step, config.checkpoint_every_steps)
-        if step >= self.pacer.next_step:
-            due = self.pacer.meet(step, self.meter.tally.sums[:1])
+        if step >= self.clock.next_step:
+            due = self.clock.meet(step, self.meter.tally.loss_sum)
             save |= self.host.preemption_is_near() or due.checkpoint
             if due.log and not save:
-                self._record(self._gather(), say=True)
+                self._log(self._gather(), say=True)
+        if validate:
+            self.progress.iteration += 1
         if save:
-            self.progress.iteration += validate
             self._report(validate)
 
     def _report(self, validate: bool) -> None:
+        """Hand the host a checkpoint and its metrics."""
         progress = self.progress
         metrics = self._gather()
         if not self.learner.is_finite():
             raise self._diverged("The weights are")
         if validate or (self.host.ranks_trials and progress.lacks_fair_score):
-            progress.scores = {}
-            if self.config.val_shards:
-                progress.scores = evaluate(self.learner, self.val_loader, self.group)
-            progress.scored_step = progress.step
-        is_scored = progress.scored_step == progress.step
-        self.metrics = metrics | progress.scores if is_scored else metrics
-        self._record(self.metrics, say=validate)
+            self._validate()
+        self.metrics = metrics | progress.scores if progress.is_scored else metrics
+        self._log(self.metrics, say=validate)
         report = Report(
             metrics=dict(self.metrics),
-            scored=is_scored,
-            stale={} if is_scored else progress.scores,
+            scored=progress.is_scored,
+            stale={} if progress.is_scored else progress.scores,
             iteration=progress.iteration,
-            write=self._write,
+            write=self._write_checkpoint,
         )
         self.host.report(report)
-        self.pacer.note_checkpoint()
+        self.clock.note_checkpoint()
         self.meter.restart_clock()
+
+    def _validate(self) -> None:
+        learner, scores = self.learner, {}
+        if self.config.val_shards:
+            scores = evaluate(learner.model, learner.objective, self.val_loader, self.group)
+        self.progress.scores = scores
+        self.progress.scored_step = self.progress.step
 
     def _gather(self) -> Metrics:
         progress, running = self.progress, self.meter.gather()
@@ -173,7 +161,7 @@ class Trainer:
             "warmup_epochs or clip_grad."
         )
 
-    def _record(self, metrics: Metrics, say: bool) -> None:
+    def _log(self, metrics: Metrics, say: bool) -> None:
         self.trackers.log(metrics)
         if say:
             scores = (name for name in metrics if name.endswith(("_loss", "_acc")))
@@ -198,48 +186,16 @@ class Trainer:
             self.trackers.start(self.config.trackers, run, plain_values(self.config))
 
     def _find_checkpoint(self) -> CheckpointFile | None:
-        own, other = self.host.own_checkpoint(), self.config.resume_from
-        return own or (self.host.read_checkpoint(other) if other else None)
+        file = self.host.own_checkpoint()
+        if file is None and self.config.resume_from:
+            return self.host.read_checkpoint(self.config.resume_from)
+        return file
 
-    def _write(self, path: str) -> None:
-        parts = {
-            "model": self.learner.model.state_dict(),
-            "optimizer": self.learner.optimizer.state_dict(),
-            "scaler": self.learner.scaler.state_dict(),
-            "meter": self.meter.state_dict(),
-            "loader": self.loader.state_dict(),
-            "progress": vars(self.progress),
-            "metrics": self.metrics,
-            "config": plain_values(self.config),
-        }
-        checkpoint.write(path, parts)
+    def _read_first_weights(self) -> CheckpointFile:
+        return self.host.read_checkpoint(self.config.init_from)
 
-    def _restore(self, stored: CheckpointFile, saved: dict[str, Any]) -> None:
-        way_out = "To start from its weights alone, use init_from under another name."
-        try:
-            self.loader.load_state_dict(saved["loader"])
-        except ConfigError as error:
-            raise CheckpointError(
-                f"Cannot resume from {stored.origin}. {error} {way_out}"
-            ) from None
-        self.learner = Learner(self.config, self.group, self.loader._peek())
-        try:
-            if found := checkpoint.differences(self.learner.model, saved["model"]):
-                raise CheckpointError(
-                    f"its model is {saved['config']['model']} and the config's is "
-                    f"{plain_values(self.config)['model']}; {checkpoint.summarize(found)}"
-                )
-            self.learner.optimizer.load_state_dict(saved["optimizer"])
-        except CheckpointError as error:
-            raise CheckpointError(f"Cannot resume from {stored.origin}: {error}.") from None
-        self.learner.model.load_state_dict(saved["model"])
-        if saved["scaler"]:
-            self.learner.scaler.load_state_dict(saved["scaler"])
-        self.meter.load_state_dict(saved["meter"])
-        self.metrics = saved["metrics"]
-        if not stored.own:
-            self.progress.run_id = uuid.uuid4().hex
-        self._say(f"Resuming from {stored.origin}, at step {self.progress.step:,}.")
+    def _write_checkpoint(self, path: str) -> None:
+        self.state.write(path, metrics=self.metrics, config=plain_values(self.config))
 
 
 def _is_multiple(step: int, every: int | None) -> bool:

@@ -1,4 +1,4 @@
-"""Memory for large float batches. Fresh pages cost more to touch than normalising does."""
+"""Reuses the memory of large float batches, since page faults cost more than normalising."""
 
 import math
 import weakref
@@ -22,6 +22,6 @@ def empty_floats(shape: tuple[int, ...]) -> torch.Tensor:
         memory = None
     if memory is None or len(memory) != size:
         memory = np.empty(size, np.float32)  # unlike torch, NumPy asks for huge pages
-    lent = memory.reshape(shape)  # the tensor's storage holds this, and every view holds that
+    lent = memory.reshape(shape)  # it lives as long as the tensor or any view of it
     weakref.finalize(lent, _released.append, memory).atexit = False
     return torch.from_numpy(lent)

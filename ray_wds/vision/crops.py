@@ -18,11 +18,11 @@ PADDING = 4
 
 
 def resize(pixels: np.ndarray, size: Size) -> np.ndarray:
-    """Resize bilinearly with antialiasing. torch has vector code only for contiguous bytes."""
+    """Resize bilinearly with antialiasing. torch is fast only on contiguous bytes."""
     if pixels.shape[:2] == size:
         return pixels
-    image = torch.from_numpy(np.require(pixels, requirements=["C", "W"]))[None].permute(0, 3, 1, 2)
-    return interpolate(image, size, mode="bilinear", antialias=True).numpy()[0].transpose(1, 2, 0)
+    batch = torch.from_numpy(np.require(pixels, requirements=["C", "W"]))[None].permute(0, 3, 1, 2)
+    return interpolate(batch, size, mode="bilinear", antialias=True).numpy()[0].transpose(1, 2, 0)
 
 
 def random_box(height: int, width: int, rng: random.Random) -> Box:
@@ -37,24 +37,25 @@ def random_box(height: int, width: int, rng: random.Random) -> Box:
     return (height - rows) // 2, (width - columns) // 2, rows, columns
 
 
-def random_resized_crop(picture: EncodedImage, size: Size, seed: int) -> np.ndarray:
-    box = random_box(picture.height, picture.width, random.Random(seed))
-    return resize(picture.pixels(box), size)
+def random_resized_crop(image: EncodedImage, size: Size, seed: int) -> np.ndarray:
+    box = random_box(*image.size(), random.Random(seed))
+    return resize(image.pixels(box), size)
 
 
-def zoom_and_centre_crop(picture: EncodedImage, size: Size) -> np.ndarray:
+def zoom_and_centre_crop(image: EncodedImage, size: Size) -> np.ndarray:
     """Resize the shorter side to 256/224 of the crop, and take the centre."""
-    height, width, short = picture.height, picture.width, round(max(size) * _EVALUATION_ZOOM)
+    height, width = image.size()
+    short = round(max(size) * _EVALUATION_ZOOM)
     long = int(short * max(height, width) / min(height, width))
     if short * long > _MOST_ZOOMED_PIXELS:
         # A thin strip would grow to gigabytes, nearly all of it outside the crop.
         height, width, long = min(height, 9 * width), min(width, 9 * height), 9 * short
-        pixels = _centre(picture.pixels(), (height, width))
+        pixels = _centre(image.pixels(), (height, width))
         return _centre(resize(pixels, (short, long) if height <= width else (long, short)), size)
     zoomed = (short, long) if height <= width else (long, short)
     # A resize is two passes. Each is run only on the rows or columns that the crop draws on.
     top, bottom = _drawn_on(height, zoomed[0], size[0])
-    rows = resize(picture.pixels((top, 0, bottom - top, width)), (bottom - top, zoomed[1]))
+    rows = resize(image.pixels((top, 0, bottom - top, width)), (bottom - top, zoomed[1]))
     columns = np.empty((height, size[1], rows.shape[2]), np.uint8)
     columns[top:bottom] = _centre(rows, (bottom - top, size[1]))
     return _centre(resize(columns, (zoomed[0], size[1])), size)

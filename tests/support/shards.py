@@ -70,3 +70,7 @@ def global_batches(loaders):
 
 def flat(steps):
     return [number for step in steps for number in step]
+
+
+def keys(source):
+    return [int(sample["__key__"]) for sample in source]

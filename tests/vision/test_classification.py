@@ -1,6 +1,7 @@
 """The presets agree with torchvision on PIL, and find images and labels where they are."""
 
 import json
+import pickle
 import random
 
 import numpy as np
@@ -13,8 +14,7 @@ from torchvision import transforms as T
 from torchvision.transforms import functional as F
 
 from ray_wds import ConfigError, Loader, SampleError
-from ray_wds.vision import ImageClassification
-from ray_wds.vision import crops as geometry
+from ray_wds.vision import ImageClassification, crops
 from ray_wds.vision.codecs import turbojpeg
 from ray_wds.vision.codecs.encoded_image import EncodedImage
 from tests.support.isolation import TURBOJPEG
@@ -77,9 +77,10 @@ def test_imagenet_evaluation_matches_torchvision(size):
 def test_imagenet_training_matches_torchvision(options):
     raw, preset = sample(PHOTO, **options), ImageClassification("imagenet", True, **AS_PIXELS)
     for seed in range(12):
-        box = geometry.random_box(PHOTO.height, PHOTO.width, random.Random(seed >> 1))
+        box = crops.random_box(PHOTO.height, PHOTO.width, random.Random(seed >> 1))
         reference = F.resized_crop(open_image(raw["jpg"]), *box, (224, 224))
-        ours = preset._finish(preset._collate([preset._prepare(raw, seed)]))[0][0]
+        batch, _ = preset.stages.augment([preset.stages.decode(raw)], [seed])
+        ours = preset.stages.finish(batch)[0][0]
         assert error(ours, F.hflip(reference) if seed & 1 else reference) < 0.5
 
 
@@ -89,7 +90,7 @@ def test_decoding_only_a_box_is_exact_and_still_finds_truncation(options, mode):
     data, rng = encode(PHOTO.resize((333, 251)).convert(mode), **options), random.Random(0)
     whole = rgb(data)
     edges = [(0, 0, 1, 1), (250, 332, 1, 1), (16, 16, 16, 16), (0, 15, 251, 2), (0, 0, 14, 333)]
-    for top, left, rows, columns in edges + [geometry.random_box(251, 333, rng) for _ in range(40)]:
+    for top, left, rows, columns in edges + [crops.random_box(251, 333, rng) for _ in range(40)]:
         part = rgb(data, (top, left, rows, columns))
         assert np.array_equal(part, whole[top : top + rows, left : left + columns])
         with pytest.raises(ValueError, match="truncated"):
@@ -114,7 +115,7 @@ def test_png_is_exact_and_its_damage_is_found(mode):
     assert (rgb(data) == np.asarray(open_image(data))).all()
     for bad in (data[: len(data) // 2], data[:2000] + bytes(50) + data[2050:]):
         with pytest.raises(ValueError, match="damaged or truncated"):
-            EncodedImage(bad)
+            EncodedImage(bad).pixels()
 
 
 @pytest.mark.parametrize("shape", [(375, 500), (40, 900)])
@@ -122,15 +123,15 @@ def test_crops_follow_torchvisions_distribution(shape):
     torch.manual_seed(0)
     image, rng = torch.empty(3, *shape), random.Random(0)
     theirs = [T.RandomResizedCrop.get_params(image, (0.08, 1), (3 / 4, 4 / 3)) for _ in range(2000)]
-    ours = [geometry.random_box(*shape, rng) for _ in range(2000)]
+    ours = [crops.random_box(*shape, rng) for _ in range(2000)]
     assert ks_2samp(ours, theirs, method="asymp").pvalue.min() > 0.001
 
 
 def test_cifar_gives_every_padded_crop_and_flip(tmp_path):
     image = PHOTO.resize((32, 32))
-    crops = [F.crop(F.pad(image, 4), top, left, 32, 32) for top in range(9) for left in range(9)]
+    parts = [F.crop(F.pad(image, 4), top, left, 32, 32) for top in range(9) for left in range(9)]
     possible = {
-        F.pil_to_tensor(c).numpy().tobytes() for crop in crops for c in (crop, F.hflip(crop))
+        F.pil_to_tensor(c).numpy().tobytes() for crop in parts for c in (crop, F.hflip(crop))
     }
     raw = sample(image, "PNG")
     pattern = write_shards(tmp_path, [2000], lambda _: raw)
@@ -203,3 +204,31 @@ def test_fields_that_the_user_names():
     ]:
         with pytest.raises(SampleError, match=message):
             label(field)
+
+
+@pytest.mark.parametrize("preset", ["imagenet", "cifar"])
+def test_what_was_decoded_once_serves_any_seed(preset):
+    stages = ImageClassification(preset, train=True).stages
+    for raw in (sample(PHOTO), sample(PHOTO.resize((99, 70)), "PNG")):
+        kept = stages.decode(raw)
+        again, _ = stages.augment([kept] * 3, [5, 6, 5])
+        anew, _ = stages.augment([stages.decode(raw) for _ in range(3)], [5, 6, 5])
+        assert torch.equal(again[0], anew[0])
+        assert torch.equal(again[0][0], again[0][2])
+        assert not torch.equal(again[0][0], again[0][1])
+
+
+class Scaled(ImageClassification):
+    def __init__(self, factor):
+        super().__init__("plain", size=4, **AS_PIXELS)
+        self.augment = self.decode = factor  # names that are the subclass's to take
+
+    def __call__(self, raw):
+        return super().__call__(raw)[0] * self.augment
+
+
+def test_a_subclass_keeps_its_attributes_through_a_pickle_and_other_options():
+    preset, raw = Scaled(3), sample(PHOTO)
+    assert torch.equal(pickle.loads(pickle.dumps(preset))(raw), preset(raw))
+    assert preset.with_options(size=6)(raw).shape == (3, 6, 6)
+    assert preset(raw).shape == (3, 4, 4)

@@ -8,8 +8,10 @@ from ray_wds.base.tensors import map_tensors
 
 
 class DeviceCopier:
-    def __init__(self, device: torch.device) -> None:
-        self._device = device
+    """Copies the tensors of each batch to one device."""
+
+    def __init__(self, device: torch.device | str | int) -> None:
+        self._device = torch.device(device)
         self._stream: torch.cuda.Stream | None = None
 
     def __call__(self, batch: Any) -> Any:
@@ -20,9 +22,8 @@ class DeviceCopier:
         consumer = torch.cuda.current_stream(self._device)
 
         def copy(tensor: torch.Tensor) -> torch.Tensor:
-            moved = (tensor.pin_memory() if tensor.is_cpu else tensor).to(
-                self._device, non_blocking=True
-            )
+            pinned = tensor.pin_memory() if tensor.is_cpu else tensor
+            moved = pinned.to(self._device, non_blocking=True)
             moved.record_stream(consumer)
             return moved
 

@@ -1,29 +1,52 @@
 """`Loader`: one rank's batches, with a state that is only a position."""
 
-import dataclasses
 import warnings
 import weakref
-from collections.abc import Callable, Iterator, Mapping
-from functools import cached_property
-from typing import Any
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
 
 import torch
 
-from ray_wds.base.errors import ConfigError, SampleError, check_count, unknown
-from ray_wds.data.loader import options as settings
-from ray_wds.data.loader.bad_samples import Skips
-from ray_wds.data.loader.devices import DeviceCopier
+from ray_wds.base.errors import check_count
+from ray_wds.base.old_pickles import upgrade_loader
+from ray_wds.data.loader.bad_samples import SkipCounter
+from ray_wds.data.loader.cache_check import check_cache
+from ray_wds.data.loader.options import LoaderOptions
 from ray_wds.data.loader.pipeline import Pipeline
-from ray_wds.data.plan import state
-from ray_wds.data.plan.order import Order, OrderSettings
-from ray_wds.data.plan.schedule import Cursor
-from ray_wds.data.plan.steps import Step, exact_steps, resampled_steps
-from ray_wds.data.samples.batching import Batcher
-from ray_wds.data.shards.shard import Sample
+from ray_wds.data.loader.ranks import find_rank, rank_in_job
+from ray_wds.data.plan.order import OrderSettings
+from ray_wds.data.plan.planner import Step
+from ray_wds.data.plan.schedule import Cursor, Schedule
+from ray_wds.data.samples.batching import Collate, Collated, Transform
 from ray_wds.data.source.data_source import DataSource
 from ray_wds.data.storage.patterns import Shards
 
-_STAND_IN_SEARCH = 1000  # samples
+# The attributes that `Loader.__setstate__` makes anew.
+_NOT_PICKLED = (
+    "batch_info",
+    "_options",
+    "_pipeline",
+    "_planner",
+    "_skips",
+    "_iteration",
+    "_cache_checked_for",
+    "_start",
+    "_cursor",
+)
+
+
+class BatchInfo(NamedTuple):
+    """What a loop needs to know about the batch that it was just given."""
+
+    samples: int  # good samples in it; 0 if it is a stand-in
+    skipped: int  # bad samples that were left out of it
+    global_samples: int  # samples drawn for this step by all ranks, bad ones included
+    micro_batch_samples: list[int]  # `samples`, for each micro-batch
+    is_first: bool  # of its epoch
+    is_last: bool
+
+
+_NO_BATCH_YET = BatchInfo(0, 0, 0, [], is_first=False, is_last=False)
 
 
 class Loader:
@@ -51,10 +74,12 @@ class Loader:
         resampled: Draw shards with replacement, with no scan. Needs `steps_per_epoch`.
         steps_per_epoch: Make epochs of this length that carry on through the order.
         rank, world_size: From torch.distributed, else RANK and WORLD_SIZE, else 0 and 1.
+        micro_batches: Yield each step as a list of this many batches, for gradient accumulation.
+            They are cut before collating. A step too short for that has fewer, on all ranks alike.
+        repeat_singles: Put a lone sample into its batch twice, as BatchNorm needs.
 
     Attributes:
-        is_stand_in: Whether the latest batch was wholly bad, and holds one good sample in its
-            place. Give such a batch no weight.
+        batch_info: A `BatchInfo`, which describes the latest batch.
     """
 
     def __init__(
@@ -65,8 +90,8 @@ class Loader:
         global_batch_size: int | None = None,
         shuffle: bool = False,
         seed: int = 0,
-        transform: Callable[[Sample], Any] | None = None,
-        collate_fn: Callable[[list[Any]], Any] | None = None,
+        transform: Transform | None = None,
+        collate_fn: Collate | None = None,
         drop_last: bool = False,
         num_workers: int = 0,
         device: torch.device | str | int | None = None,
@@ -78,43 +103,46 @@ class Loader:
         steps_per_epoch: int | None = None,
         rank: int | None = None,
         world_size: int | None = None,
+        micro_batches: int | None = None,
+        repeat_singles: bool = False,
     ) -> None:
-        check_count("num_workers", num_workers, least=0)
-        check_count("seed", seed, least=-(1 << 63))
-        check_count("shuffle_window", shuffle_window)
-        check_count("streams", streams)
-        check_count("steps_per_epoch", steps_per_epoch)
-        if on_error not in ("raise", "skip"):
-            raise unknown("on_error", on_error, ("raise", "skip"))
-        if not 0 <= max_skip_share <= 1:
-            raise ConfigError(f"max_skip_share must be from 0 to 1, not {max_skip_share!r}.")
-        if resampled and not steps_per_epoch:
-            raise ConfigError("resampled=True never runs out, so it needs steps_per_epoch.")
-        self.source = source if isinstance(source, DataSource) else DataSource(source)
-        self.is_stand_in = False
-        self._catalog, self._resampled = self.source._catalog, resampled
-        self._request = settings.Request(
+        options = LoaderOptions(
             batch_size=batch_size,
             global_batch_size=global_batch_size,
-            drop_last=drop_last,
-            steps_per_epoch=steps_per_epoch,
             shuffle=shuffle,
             seed=seed,
+            transform=transform,
+            collate_fn=collate_fn,
+            drop_last=drop_last,
+            num_workers=num_workers,
+            device=device,
+            on_error=on_error,
+            max_skip_share=max_skip_share,
+            shuffle_window=shuffle_window,
             streams=streams,
-            window=shuffle_window,
             resampled=resampled,
+            steps_per_epoch=steps_per_epoch,
+            rank=rank,
+            world_size=world_size,
+            micro_batches=micro_batches,
+            repeat_singles=repeat_singles,
         )
-        self._follows_job = rank is None and world_size is None
-        self._restored = False
-        self._take_place(*settings.find_rank(rank, world_size))
-        self._batcher = Batcher(transform, collate_fn, skip=on_error == "skip")
-        self._mover = None if device is None else DeviceCopier(torch.device(device))
-        self._skips = Skips(max_skip_share)
-        self._num_workers = int(num_workers)
-        self._start = self._cursor = Cursor(0, 0, 0)  # where iteration begins, and where it is
-        self._iteration: object | None = None  # the one that is under way
-        self._latest = (0, 0)  # good samples in the latest batch, and its size over all ranks
-        self._good: Step | None = None
+        self.source = source if isinstance(source, DataSource) else DataSource(source)
+        self.rank, self.world_size = find_rank(rank, world_size)
+        self._assemble(options, options.order(self.source, self.world_size))
+        self._start = self._schedule.epoch_start(0)  # where the next iteration begins
+        self._cursor = self._start  # after the latest batch
+
+    def _assemble(self, options: LoaderOptions, order: OrderSettings) -> None:
+        """Build the parts, without reading anything. Unpickling does this too."""
+        self.batch_info = _NO_BATCH_YET
+        self._options = options
+        self._pipeline = Pipeline(self.source.catalog, options)
+        self._planner = options.planner(self.source, order, self._pipeline.count_samples)
+        self._skips = SkipCounter(options.max_skip_share)
+        self._iteration: object | None = None  # stands for the one that is under way
+        self._cache_checked_for: OrderSettings | None = None
+        weakref.finalize(self, self._pipeline.close)
 
     def __len__(self) -> int:
         """The steps of a whole epoch, the same on every rank."""
@@ -127,14 +155,62 @@ class Loader:
         return self._start.epoch
 
     @property
+    def global_batch_size(self) -> int:
+        """The samples of a full step, over all ranks."""
+        return self._planner.sizes.global_batch(self.world_size)
+
+    @property
+    def samples_per_epoch(self) -> int:
+        """The samples that a whole epoch draws, over all ranks."""
+        self._follow_job()
+        return self._schedule.epoch_samples
+
+    @property
     def skipped_samples(self) -> int:
         """The bad samples that this rank has passed over."""
         return self._skips.total
 
     @property
+    def is_stand_in(self) -> bool:
+        """Whether the latest batch was wholly bad, and holds one good sample in its place.
+
+        Give such a batch no weight.
+        """
+        return self.batch_info.samples == 0 and self.batch_info.skipped > 0
+
+    @property
     def sampler(self) -> "Loader":
         """The loader itself, for frameworks that call `loader.sampler.set_epoch`."""
         return self
+
+    def __iter__(self) -> Iterator[Any]:
+        this_iteration = self._begin_iteration()
+        try:
+            for step, collated in self._pipeline.run(self._steps(self._start), self.world_size):
+                self._skips.record(len(step.samples), collated.skipped)
+                batch = self._pipeline.finish(step, collated)
+                # Advance before the yield: Lightning never asks for a batch after the last.
+                is_last = self._advance(step, collated)
+                yield batch
+                if is_last:
+                    return
+                if self._iteration is not this_iteration:
+                    raise RuntimeError(
+                        "This iteration is over: its loader has since been closed, moved to "
+                        "another position or iterated anew."
+                    )
+        finally:
+            if self._iteration is this_iteration:
+                self.close()
+
+    def peek(self) -> Any:
+        """Return the next batch without moving on, counting skips or starting workers.
+
+        With `resampled=True` in mid-epoch, it is only a batch like the next.
+        """
+        self._follow_job()
+        step = next(self._steps(self._start if self._iteration is None else self._cursor))
+        return self._pipeline.finish(step, self._pipeline.make_here(step, self.world_size))
 
     def set_epoch(self, epoch: int) -> None:
         """Go to the start of an epoch. Naming the current one keeps a restored position."""
@@ -145,149 +221,97 @@ class Loader:
     def state_dict(self) -> dict[str, Any]:
         """Return the position after the batches handed out: plain values, alike on all ranks."""
         self._follow_job()
-        return state.dump(self._identity, self._settings, self._cursor)
+        return self._planner.state_dict(self._cursor)
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Continue from a state, at any world size and batch size. Its seed and order win."""
         self._follow_job()
-        restored, cursor = state.parse(state_dict, self._identity)
-        self._restored = True
-        self._use_order(restored)
+        cursor = self._planner.load_state_dict(state_dict)
         self._move_to(self._schedule.settle(cursor))
 
     def close(self) -> None:
         """End the workers now. Iterating again starts new ones."""
         self._iteration = None
-        if "_pipeline" in vars(self):
-            self._pipeline.close()
+        self._pipeline.close()
 
-    def __iter__(self) -> Iterator[Any]:
+    @property
+    def _schedule(self) -> Schedule:
+        return self._planner.schedule(self.world_size)
+
+    def _begin_iteration(self) -> object:
         if self._iteration is not None:
             self.close()
         self._follow_job()
-        if self._settings.shuffle and self._cursor.step - self._start.step > 1:
+        if self._planner.settings.shuffle and self._cursor.step - self._start.step > 1:
             warnings.warn(
                 f"Epoch {self.epoch} was left after {self._cursor.step} batches, and now repeats "
                 "them in the same order. For short epochs that carry on, use steps_per_epoch.",
-                stacklevel=2,
+                stacklevel=3,
             )
-        self._skips.restart(carries_on=bool(self._schedule.steps_per_epoch))
+        self._skips.begin_epoch(carries_on=bool(self._options.steps_per_epoch))
         self._cursor = self._start
-        self._iteration = this = object()
-        try:
-            for step, (batch, skipped) in self._pipeline.run(self._steps()):
-                self._skips.record(len(step.shards), skipped)
-                self.is_stand_in = len(skipped) == len(step.shards)
-                batch = self._deliver(self._stand_in(step, skipped) if self.is_stand_in else batch)
-                self._latest = len(step.shards) - len(skipped), step.span.size
-                self._cursor = step.span.after
-                # Finish before the last yield: Lightning never asks for the batch after it.
-                if self._cursor.epoch != self._start.epoch:
-                    self._start, self._iteration = self._cursor, None
-                    self._pipeline.rest()
-                    yield batch
-                    return
-                yield batch
-                if self._iteration is not this:
-                    raise RuntimeError(
-                        "This iteration is over: its loader has since been closed, moved to "
-                        "another position or iterated anew."
-                    )
-        finally:
-            if self._iteration is this:
-                self.close()
+        self._iteration = object()
+        return self._iteration
 
-    def __getstate__(self) -> dict[str, Any]:
-        local = ("_pipeline", "_order", "_catalog")
-        return {name: value for name, value in vars(self).items() if name not in local}
+    def _steps(self, cursor: Cursor) -> Iterator[Step]:
+        catalog, planner = self.source.catalog, self._planner
+        for step in planner.steps(cursor, self.rank, self.world_size, catalog.is_fetched):
+            if catalog.is_fetched and self._cache_checked_for is not planner.settings:
+                first_shard, restored = step.shards[0], planner.is_restored
+                check_cache(catalog, planner.settings, self.world_size, first_shard, restored)
+                self._cache_checked_for = planner.settings
+            yield step
 
-    def __setstate__(self, values: dict[str, Any]) -> None:
-        vars(self).update(values, _iteration=None, _catalog=values["source"]._catalog)
-
-    @cached_property
-    def _pipeline(self) -> Pipeline:
-        pipeline = Pipeline(self._catalog, self._batcher, self._num_workers)
-        weakref.finalize(self, pipeline.close)
-        return pipeline
-
-    @cached_property
-    def _order(self) -> Order:
-        return Order(self._catalog.counts, self._settings)
-
-    @cached_property
-    def _identity(self) -> state.Identity:
-        return state.Identity(
-            fingerprint=self._catalog.fingerprint(with_counts=not self._resampled),
-            shards=len(self._catalog.urls),
-            samples=None if self._resampled else self._schedule.total,
+    def _advance(self, step: Step, collated: Collated) -> bool:
+        """Move past a step, and return whether it ended the epoch."""
+        sizes = collated.sizes
+        is_first = self._cursor.step == 0
+        is_last = step.span.after.epoch != self._start.epoch
+        self.batch_info = BatchInfo(
+            sum(sizes), len(collated.skipped), step.span.size, sizes, is_first, is_last
         )
-
-    def _take_place(self, rank: int, world_size: int) -> None:
-        self._schedule = self._request.schedule(self._catalog, world_size)
-        self.rank, self.world_size = rank, world_size
-        self.global_batch_size = self._schedule.global_batch
-        if not self._restored:
-            self._use_order(self._request.order(self._catalog, world_size))
-
-    def _follow_job(self) -> None:
-        """Take the job's ranks if it began after us, as under Lightning or after unpickling."""
-        place = self._follows_job and self._iteration is None and settings.place_in_job()
-        if place and place != (self.rank, self.world_size):
-            self._take_place(*place)
-            self._start = self._schedule.settle(self._start)
-
-    def _use_order(self, order: OrderSettings) -> None:
-        self._settings, self._cache_checked = order, False
-        vars(self).pop("_order", None)
+        self._cursor = step.span.after
+        if is_last:
+            self._start = self._cursor
+            self._iteration = None
+            self._pipeline.end_epoch()
+        return is_last
 
     def _move_to(self, cursor: Cursor) -> None:
         if self._iteration is not None:
             self.close()
         self._start = self._cursor = cursor
 
-    def _steps(self) -> Iterator[Step]:
-        catalog, fetched = self._catalog, not self._catalog.in_place
-        if self._resampled:
-            count = self._pipeline.count_samples
-            shards = len(catalog.urls)
-            steps = resampled_steps(
-                self._settings, self._schedule, self._start, self.rank, shards, count
-            )
-        else:
-            steps = exact_steps(self._order, self._schedule, self._start, self.rank, fetched)
-        for step in steps:
-            if fetched and not self._cache_checked:
-                first = step.shards[0]
-                settings.check_cache(
-                    catalog, self._settings, self.world_size, first, self._restored
-                )
-                self._cache_checked = True
-            yield step
+    def _follow_job(self) -> None:
+        """Take the job's rank if the job began after the loader was made, as under Lightning."""
+        was_given = self._options.rank is not None or self._options.world_size is not None
+        in_job = None if was_given or self._iteration is not None else rank_in_job()
+        if in_job is None or in_job == (self.rank, self.world_size):
+            return
+        self._start = self._planner.schedule(in_job[1]).settle(self._start)
+        self.rank, self.world_size = in_job
+        if not self._planner.is_restored:
+            self._planner.settings = self._options.order(self.source, self.world_size)
 
-    def _deliver(self, batch: Any) -> Any:
-        return self._batcher.finish(self._mover(batch) if self._mover else batch)
+    def __getstate__(self) -> dict[str, Any]:
+        """Pickle as arguments and a position, beside any attributes that a subclass added."""
+        state = {name: value for name, value in vars(self).items() if name not in _NOT_PICKLED}
+        state["_pickled"] = {
+            "arguments": vars(self._options),
+            "order": vars(self._planner.settings),
+            "is_restored": self._planner.is_restored,
+            "start": tuple(self._start),
+            "cursor": tuple(self._cursor),
+            "skips": vars(self._skips),
+            "stand_in": self._pipeline.stand_in.known_good,
+        }
+        return state
 
-    def _peek(self) -> Any:
-        """Return a batch like the next one, without moving or starting workers."""
-        step = next(self._steps())
-        batch, skipped = self._pipeline.make_here(step)
-        return self._deliver(self._stand_in(step, skipped) if batch is None else batch)
-
-    def _stand_in(self, step: Step, skipped: list[str]) -> Any:
-        """Make a batch of one good sample, looking first in the shards that are at hand."""
-        for candidate in [self._good] if self._good else self._candidates(step):
-            batch, bad = self._pipeline.make_here(candidate)
-            if not bad:
-                self._good = candidate
-                return batch
-        raise SampleError(
-            f"A whole batch was bad, and so was every other sample tried. The first: {skipped[0]}"
-        )
-
-    def _candidates(self, step: Step) -> Iterator[Step]:
-        shards = list(dict.fromkeys([*step.shards[:4], *range(len(self._catalog.urls))[:8]]))
-        for number in shards:
-            with self._catalog.open(number) as shard:
-                count = shard.summary.samples
-            for sample in range(0, count, 1 + count * len(shards) // _STAND_IN_SEARCH):
-                yield dataclasses.replace(step, shards=[number], samples=[sample], seeds=[0])
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(upgrade_loader(state))
+        pickled = vars(self).pop("_pickled")
+        self._assemble(LoaderOptions(**pickled["arguments"]), OrderSettings(**pickled["order"]))
+        self._planner.is_restored = pickled["is_restored"]
+        self._start, self._cursor = Cursor(*pickled["start"]), Cursor(*pickled["cursor"])
+        self._skips = SkipCounter(**pickled["skips"])
+        self._pipeline.stand_in.known_good = pickled["stand_in"]

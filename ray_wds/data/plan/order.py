@@ -11,24 +11,28 @@ import numpy as np
 
 from ray_wds.base.permutation import derive, derive_each, permute
 
-# Keep the uses of one seed apart.
+# Each use of a loader's seed mixes in its own number, so that no two draw alike.
 SHARDS, WINDOWS, SAMPLES, COLLATE, DRAWS = range(5)
 
 
 @dataclass(frozen=True, kw_only=True)
 class OrderSettings:
+    """All that decides the order, apart from the shards' counts. A loader's state holds these."""
+
     shuffle: bool
     seed: int
     streams: int
-    window: int
+    window: int  # in shards
 
 
 class Order:
+    """Maps positions to samples, over any number of passes."""
+
     def __init__(self, counts: np.ndarray, settings: OrderSettings) -> None:
         self.settings = settings
         self.total = int(counts.sum())
         self._counts = counts
-        self._passes: dict[int, _Pass] = {}
+        self._passes: dict[int, _Pass] = {}  # the latest two
 
     def streams(self, positions: np.ndarray) -> np.ndarray:
         return positions % self.total % self.settings.streams
@@ -37,67 +41,77 @@ class Order:
         """Return each position's shard, its sample in that shard, and its random seed."""
         shards, samples = np.empty_like(positions), np.empty_like(positions)
         seeds = np.empty(len(positions), np.uint64)
-        passes, offsets = np.divmod(positions, self.total)
-        for number in np.unique(passes).tolist():
-            here = passes == number
-            shards[here], samples[here] = self._pass(number).locate(offsets[here])
-            seeds[here] = derive_each(derive(self.settings.seed, SAMPLES, number), offsets[here])
+        passes, within_pass = np.divmod(positions, self.total)
+        for pass_number in np.unique(passes).tolist():
+            here = passes == pass_number
+            shards[here], samples[here] = self._pass(pass_number).locate(within_pass[here])
+            key = derive(self.settings.seed, SAMPLES, pass_number)
+            seeds[here] = derive_each(key, within_pass[here])
         return shards, samples, seeds
 
     def windows(self, position: int, ahead: int) -> list[int]:
         """List the shards of the window that is `ahead` windows on in this position's stream."""
-        number, offset = divmod(position, self.total)
-        return self._pass(number).window(offset, ahead)
+        pass_number, within_pass = divmod(position, self.total)
+        return self._pass(pass_number).window(within_pass, ahead)
 
-    def _pass(self, number: int) -> "_Pass":
-        if number not in self._passes:
-            if len(self._passes) > 1:
+    def _pass(self, pass_number: int) -> "_Pass":
+        if pass_number not in self._passes:
+            if len(self._passes) == 2:
                 del self._passes[next(iter(self._passes))]
-            self._passes[number] = _Pass(self._counts, self.settings, number)
-        return self._passes[number]
+            self._passes[pass_number] = _Pass(self._counts, self.settings, pass_number)
+        return self._passes[pass_number]
 
 
 class _Pass:
-    """A "slot" is a shard's place in the laid-out line, and a "spot" is a sample's."""
+    """One pass, as a line: the shards end to end, in this pass's order.
 
-    def __init__(self, counts: np.ndarray, settings: OrderSettings, number: int) -> None:
+    A "shard index" and a "sample index" count from the start of that line. Positions here count
+    from the start of the pass.
+    """
+
+    def __init__(self, counts: np.ndarray, settings: OrderSettings, pass_number: int) -> None:
         self._settings = settings
-        self._key = derive(settings.seed, WINDOWS, number)
-        self._shards = np.flatnonzero(counts)
+        self._key = derive(settings.seed, WINDOWS, pass_number)
+        self._line = np.flatnonzero(counts)  # shard index -> shard
         if settings.shuffle:
-            slots = np.arange(len(self._shards))
-            key = derive(settings.seed, SHARDS, number)
-            self._shards = self._shards[permute(slots, len(slots), key)]
-        self._starts = np.concatenate([[0], np.cumsum(counts[self._shards])])
-        length, longer = divmod(int(self._starts[-1]), settings.streams)
+            size, key = len(self._line), derive(settings.seed, SHARDS, pass_number)
+            self._line = self._line[permute(np.arange(size), size, key)]
+        self._shard_starts = np.concatenate([[0], np.cumsum(counts[self._line])])
+        length, longer_streams = divmod(int(self._shard_starts[-1]), settings.streams)
         streams = np.arange(settings.streams + 1)
-        self._cuts = streams * length + np.minimum(streams, longer)
-        self._first_slots = self._slot(self._cuts)
+        self._stream_starts = streams * length + np.minimum(streams, longer_streams)
+        self._first_shard_indexes = self._shard_index(self._stream_starts)
 
-    def locate(self, offsets: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        turn, stream = np.divmod(offsets, self._settings.streams)
-        spots = self._cuts[stream] + turn
+    def locate(self, positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Return each position's shard, and its sample in that shard."""
+        within_stream, stream = np.divmod(positions, self._settings.streams)
+        indexes = self._stream_starts[stream] + within_stream
         if self._settings.shuffle:
-            start, end = self._window_bounds(stream, spots, 0)
-            spots = start + permute(spots - start, end - start, derive_each(self._key, start))
-        slots = self._slot(spots)
-        return self._shards[slots], spots - self._starts[slots]
+            start, end = self._window_bounds(stream, indexes, ahead=0)
+            indexes = start + permute(indexes - start, end - start, derive_each(self._key, start))
+        shard_indexes = self._shard_index(indexes)
+        return self._line[shard_indexes], indexes - self._shard_starts[shard_indexes]
 
-    def window(self, offset: int, ahead: int) -> list[int]:
-        turn, stream = divmod(offset, self._settings.streams)
-        start, end = self._window_bounds(stream, self._cuts[stream] + turn, ahead)
+    def window(self, position: int, ahead: int) -> list[int]:
+        within_stream, stream = divmod(position, self._settings.streams)
+        start, end = self._window_bounds(stream, self._stream_starts[stream] + within_stream, ahead)
         if start >= end:
             return []
-        return self._shards[self._slot(start) : self._slot(end - 1) + 1].tolist()
+        return self._line[self._shard_index(start) : self._shard_index(end - 1) + 1].tolist()
 
-    def _slot(self, spots: np.ndarray) -> np.ndarray:
-        return np.searchsorted(self._starts, spots, side="right") - 1
+    def _shard_index(self, sample_indexes: np.ndarray) -> np.ndarray:
+        return np.searchsorted(self._shard_starts, sample_indexes, side="right") - 1
 
     def _window_bounds(
-        self, stream: np.ndarray | int, spots: np.ndarray, ahead: int
+        self, stream: np.ndarray | int, sample_indexes: np.ndarray, ahead: int
     ) -> tuple[np.ndarray, np.ndarray]:
-        width, first, last = self._settings.window, self._first_slots[stream], len(self._shards)
-        slot = first + ((self._slot(spots) - first) // width + ahead) * width
-        start = np.maximum(self._starts[np.minimum(slot, last)], self._cuts[stream])
-        end = np.minimum(self._starts[np.minimum(slot + width, last)], self._cuts[stream + 1])
-        return start, end
+        """Return the sample indexes at which a window starts and ends, within its stream."""
+        width, stream_first = self._settings.window, self._first_shard_indexes[stream]
+        window = (self._shard_index(sample_indexes) - stream_first) // width + ahead
+        first = stream_first + window * width
+        start = self._shard_starts[np.minimum(first, len(self._line))]
+        end = self._shard_starts[np.minimum(first + width, len(self._line))]
+        return (
+            np.maximum(start, self._stream_starts[stream]),
+            np.minimum(end, self._stream_starts[stream + 1]),
+        )

@@ -8,7 +8,7 @@ import numpy as np
 
 
 class Cursor(NamedTuple):
-    """A place between two steps."""
+    """A point between two steps. With the order's settings, it is a loader's whole state."""
 
     epoch: int
     step: int  # batches handed out in this epoch
@@ -25,6 +25,8 @@ class Span(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class Schedule:
+    """The steps of every epoch, at one global batch size and world size."""
+
     total: int  # samples in one pass
     global_batch: int
     world_size: int
@@ -42,20 +44,19 @@ class Schedule:
     @property
     def epoch_samples(self) -> int:
         """The samples that a whole epoch hands out, over all ranks."""
-        return (
-            self.steps * self.global_batch if self.steps_per_epoch or self.drop_last else self.total
-        )
+        if self.steps_per_epoch or self.drop_last:
+            return self.steps * self.global_batch
+        return self.total
 
     def epoch_start(self, epoch: int) -> Cursor:
-        return Cursor(
-            epoch, 0, epoch * (self.epoch_samples if self.steps_per_epoch else self.total)
-        )
+        positions_per_epoch = self.epoch_samples if self.steps_per_epoch else self.total
+        return Cursor(epoch, 0, epoch * positions_per_epoch)
 
     def settle(self, cursor: Cursor) -> Cursor:
         """Move a restored cursor on to the next epoch if, at these sizes, its own has no step."""
         if next(self.spans(cursor), None):
             return cursor
-        rest = 0 if self.steps_per_epoch else self._rest(cursor)
+        rest = 0 if self.steps_per_epoch else self._left_in_pass(cursor)
         return Cursor(cursor.epoch + 1, 0, cursor.position + rest)
 
     def spans(self, cursor: Cursor) -> Iterator[Span]:
@@ -66,9 +67,10 @@ class Schedule:
             full = max(0, self.steps_per_epoch - step)
             end = position + full * self.global_batch
         else:
-            rest = self._rest(cursor)
+            rest = self._left_in_pass(cursor)
             end = position + rest
-            if rest < self.world_size and not self.drop_last:  # it joins the next epoch's first
+            if rest < self.world_size and not self.drop_last:
+                # If fewer samples remain than ranks, they go into the next epoch's first batch.
                 joined = next(self.spans(Cursor(epoch + 1, 0, end)))
                 yield Span(position, rest + joined.size, joined.after)
                 return
@@ -80,7 +82,7 @@ class Schedule:
             yield Span(position, size, after if i + 1 < steps else Cursor(epoch + 1, 0, end))
             position += size
 
-    def _rest(self, cursor: Cursor) -> int:
+    def _left_in_pass(self, cursor: Cursor) -> int:
         return self.total - cursor.position % self.total
 
     def _cut(self, samples: int) -> tuple[int, list[int]]:
@@ -92,17 +94,18 @@ class Schedule:
         if not full:
             return 0, [tail]
         both = batch + tail
+        # A tail under half a batch shares evenly with the step before it.
         last = [both - both // 2, both // 2] if 2 * tail < batch else [batch, tail]
-        # BatchNorm cannot train on one sample.
+        # BatchNorm cannot train on one sample, so a step that would give a rank one is joined.
         enough = last[-1] // self.world_size >= min(2, batch // self.world_size)
         return full - 1, last if enough else [both]
 
 
 def even_share(size: int, rank: int, world_size: int) -> range:
-    """Return a rank's part of range(size). The first ranks take the odd ones."""
-    each, odd = divmod(size, world_size)
-    start = rank * each + min(rank, odd)
-    return range(start, start + each + (rank < odd))
+    """Return a rank's part of range(size). The first ranks take the remainder."""
+    each, remainder = divmod(size, world_size)
+    start = rank * each + min(rank, remainder)
+    return range(start, start + each + (rank < remainder))
 
 
 def deal(span: Span, total: int, streams: int, rank: int, world_size: int) -> np.ndarray:
@@ -113,7 +116,7 @@ def deal(span: Span, total: int, streams: int, rank: int, world_size: int) -> np
     positions = np.arange(span.start, span.start + span.size)
     stream = positions % total % streams
     if streams % world_size == 0:
-        # Where whole streams make an even deal, nobody fetches a neighbour's shard for one sample.
+        # Deal whole streams if that is even, so that no rank fetches a shard for a single sample.
         owner = stream // (streams // world_size)
         sizes = np.bincount(owner, minlength=world_size)
         if sizes.max() - sizes.min() <= 1:

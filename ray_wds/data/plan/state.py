@@ -38,14 +38,11 @@ def parse(state: Mapping[str, Any], identity: Identity) -> tuple[OrderSettings, 
             f"{FORMAT}. Upgrade ray_wds."
         )
     try:
-        theirs, settings = (
-            kind(**{field.name: state[field.name] for field in dataclasses.fields(kind)})
-            for kind in (Identity, OrderSettings)
-        )
+        theirs = Identity(**_fields_of(Identity, state))
+        settings = OrderSettings(**_fields_of(OrderSettings, state))
         cursor = Cursor(*(state[name] for name in Cursor._fields))
     except KeyError as error:
         raise ConfigError(f"The loader state is damaged: it has no {error}.") from None
-    assert isinstance(settings, OrderSettings)
     for name, least in {"epoch": 0, "step": 0, "position": 0, "streams": 1, "window": 1}.items():
         if not isinstance(state[name], int) or state[name] < least:
             raise ConfigError(f"The loader state is damaged: its {name} is {state[name]!r}.")
@@ -55,3 +52,7 @@ def parse(state: Mapping[str, Any], identity: Identity) -> tuple[OrderSettings, 
             f"{identity}. The shards' file names, order and counts must be the same."
         )
     return settings, cursor
+
+
+def _fields_of(kind: type[Any], state: Mapping[str, Any]) -> dict[str, Any]:
+    return {field.name: state[field.name] for field in dataclasses.fields(kind)}

@@ -1,19 +1,24 @@
-"""Makes a batch from raw samples: transform, judge failures, collate."""
+"""Makes a step's batch from raw samples: transforms them, judges failures, cuts and collates."""
 
 import contextlib
-from abc import ABC, abstractmethod
+import copy
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
-import torch
 from torch.utils.data import default_collate
 
 from ray_wds.base.errors import ConfigError, SampleError, ShardError
+from ray_wds.base.permutation import derive
 from ray_wds.base.seeding import preserved_globals, seed_globals
+from ray_wds.data.plan.schedule import even_share
 from ray_wds.data.samples.decoding import describe
+from ray_wds.data.samples.stages import stages_of
 from ray_wds.data.shards.shard import Sample
 
-# These tell of a fault in the program or the machine, and skipping would hide it.
+Transform = Callable[[Sample], Any]
+Collate = Callable[[list[Any]], Any]
+
+# These mean a fault in the program or the machine, which skipping the sample would hide.
 _NOT_BAD_DATA = (
     AssertionError,
     AttributeError,
@@ -28,78 +33,114 @@ _NOT_BAD_DATA = (
 )
 
 
-class BatchTransform(ABC):
-    """A transform in three stages, so that the loader can move small batches and finish late."""
+class Collated(NamedTuple):
+    """One rank's samples of one step, as one or several micro-batches."""
 
-    @abstractmethod
-    def _prepare(self, sample: Sample, seed: int) -> Any:
-        """Do one sample's work, drawing randomness from `seed` alone."""
+    batches: list[Any]
+    sizes: list[int]  # the good samples in each; where there are none, the batch is None
+    skipped: list[str]  # the reason for each bad sample
 
-    @abstractmethod
-    def _collate(self, items: list[Any]) -> Any:
-        """Join prepared samples, in the worker."""
 
-    @abstractmethod
-    def _finish(self, batch: Any) -> Any:
-        """Finish a batch on its device, in the main process."""
+class _Item(NamedTuple):
+    """A sample that has been transformed, or decoded, and is yet to be collated."""
 
-    def __call__(self, sample: Sample) -> Any:
-        """Transform one sample, with randomness from torch's global generator."""
-        item = self._prepare(sample, int(torch.randint(1 << 62, ())))
-        return tuple(part[0] for part in self._finish(self._collate([item])))
+    value: Any
+    seed: int
+    sample: Sample
 
 
 class Batcher:
+    """Runs a loader's `transform` and `collate_fn`. Its arguments mean what `Loader`'s do."""
+
     def __init__(
         self,
-        transform: Callable[[Sample], Any] | None,
-        collate_fn: Callable[[list[Any]], Any] | None,
-        skip: bool,
+        transform: Transform | None,
+        collate_fn: Collate | None = None,
+        *,
+        skip: bool = False,
+        repeat_singles: bool = False,
     ) -> None:
-        self._transform, self._skip = transform, skip
-        self._staged: BatchTransform | None = None
+        self._transform = transform
+        self._stages = None if collate_fn else stages_of(transform)
         self._collate = collate_fn or (default_collate if transform else _by_field)
-        overridden = type(transform).__call__ is not BatchTransform.__call__
-        if isinstance(transform, BatchTransform) and not collate_fn and not overridden:
-            self._staged, self._collate = transform, transform._collate
-        self.is_raw = not transform and not collate_fn
-        self._runs_user_code = not self.is_raw and not self._staged
+        self._skip, self._repeat_singles = skip, repeat_singles
+        self.is_raw = not transform and not collate_fn and not repeat_singles
+        self._runs_user_code = bool(transform or collate_fn) and self._stages is None
 
     def make(
-        self, samples: list[Sample], seeds: list[int], collate_seed: int
-    ) -> tuple[Any, list[str]]:
-        """Return the batch, or None if every sample is bad, and the reason for each one skipped."""
-        skipped: list[str] = []
+        self, samples: list[Sample], seeds: list[int], collate_seed: int, parts: int = 1
+    ) -> Collated:
+        """Make `parts` micro-batches, which share the good samples evenly."""
+        if self.is_raw and parts == 1:
+            return Collated([_by_field(samples)], [len(samples)], [])
+        result = Collated([], [], [])
         with preserved_globals() if self._runs_user_code else contextlib.nullcontext():
-            items = self._transform_all(samples, seeds, skipped) if self._transform else samples
-            if self._runs_user_code:
-                seed_globals(collate_seed)
-            return (self._collate(items) if items else None), skipped
+            items = self._transform_all(samples, seeds, result.skipped)
+            for part in range(parts):
+                share = even_share(len(items), part, parts)
+                seed = derive(collate_seed, part) if part else collate_seed
+                batch, size = self._join(items[share.start : share.stop], seed, result.skipped)
+                result.batches.append(batch)
+                result.sizes.append(size)
+        return result
 
     def finish(self, batch: Any) -> Any:
-        return self._staged._finish(batch) if self._staged else batch
+        return self._stages.finish(batch) if self._stages else batch
 
-    def _transform_all(self, samples: list[Sample], seeds: list[int], skipped: list[str]) -> list:
-        assert self._transform is not None
+    def _transform_all(
+        self, samples: list[Sample], seeds: list[int], skipped: list[str]
+    ) -> list[_Item]:
         items = []
         for sample, seed in zip(samples, seeds, strict=True):
-            name = {"__key__": sample["__key__"], "__url__": sample["__url__"]}  # it may be changed
             try:
-                if self._staged:
-                    items.append(self._staged._prepare(sample, seed))
-                else:
-                    seed_globals(seed)
-                    items.append(self._transform(sample))
-            except _NOT_BAD_DATA as error:
-                error.add_note(f"While transforming {describe(name)}.")
-                raise
+                items.append(_Item(self._transform_one(sample, seed), seed, sample))
             except Exception as error:
-                reason = _reason(error, name | sample)
-                if not self._skip:
-                    way_out = 'Mend or remove it, or pass on_error="skip".'
-                    raise SampleError(f"{reason} {way_out}") from error
-                skipped.append(reason)
+                skipped.append(self._judge(error, sample))
         return items
+
+    def _transform_one(self, sample: Sample, seed: int) -> Any:
+        if self._stages:
+            return self._stages.decode(sample)
+        if not self._transform:
+            return sample
+        seed_globals(seed)
+        return self._transform(dict(sample))  # it may change its copy; errors name the original
+
+    def _join(self, items: list[_Item], seed: int, skipped: list[str]) -> tuple[Any, int]:
+        """Return a micro-batch, and how many good samples it has."""
+        if not items:
+            return None, 0
+        if self._stages:
+            return self._augment(items, skipped)
+        values = [item.value for item in items]
+        if self._repeat_singles and len(values) == 1:
+            values.append(copy.deepcopy(values[0]))  # collate_fn may change what it is given
+        if self._runs_user_code:
+            seed_globals(seed)
+        return self._collate(values), len(items)
+
+    def _augment(self, items: list[_Item], skipped: list[str]) -> tuple[Any, int]:
+        assert self._stages is not None
+        batch, errors = self._stages.augment(
+            [item.value for item in items], [item.seed for item in items]
+        )
+        skipped += [self._judge(error, items[index].sample) for index, error in errors.items()]
+        good = len(items) - len(errors)
+        if self._repeat_singles and good == 1:
+            single = next(item for index, item in enumerate(items) if index not in errors)
+            batch, _ = self._stages.augment([single.value] * 2, [single.seed] * 2)
+        return batch, good
+
+    def _judge(self, error: Exception, sample: Sample) -> str:
+        """Raise what a transform's error calls for, or return the reason to skip its sample."""
+        if isinstance(error, _NOT_BAD_DATA):
+            name = {"__key__": sample["__key__"], "__url__": sample["__url__"]}
+            error.add_note(f"While transforming {describe(name)}.")
+            raise error
+        reason = _reason(error, sample)
+        if not self._skip:
+            raise SampleError(f'{reason} Mend or remove it, or pass on_error="skip".') from error
+        return reason
 
 
 def _reason(error: Exception, sample: Sample) -> str:
@@ -114,7 +155,7 @@ def _reason(error: Exception, sample: Sample) -> str:
 def _by_field(samples: list[Sample]) -> dict[str, list[Any]]:
     """Collate raw samples as torch would, but with None where a sample lacks a field."""
     fields = samples[0]
-    if sum(map(len, samples)) == len(fields) * len(samples):
+    if sum(map(len, samples)) == len(fields) * len(samples):  # probably all have the same fields
         with contextlib.suppress(KeyError):
             return {field: [sample[field] for sample in samples] for field in fields}
     fields = {field: None for sample in samples for field in sample}

@@ -1,5 +1,6 @@
 """`decode`: turns a raw sample's bytes into Python values, by each field's extension."""
 
+import contextlib
 import io
 import json
 import pickle
@@ -12,7 +13,7 @@ import numpy as np
 from ray_wds.base.errors import ConfigError, SampleError, printable
 from ray_wds.base.limits import FREE_UNPACK_BYTES, MAX_MEMBER_BYTES, MAX_UNPACK_RATIO
 from ray_wds.data.samples.images import open_rgb
-from ray_wds.data.shards.compression import unpacked
+from ray_wds.data.shards.compression import decompressed
 from ray_wds.data.shards.shard import Sample
 
 IMAGE_EXTENSIONS = frozenset(
@@ -71,13 +72,11 @@ def integer(data: bytes) -> int:
         return int(data.removeprefix(b"\xef\xbb\xbf"))
     except ValueError:
         pass
-    try:
+    with contextlib.suppress(ValueError):
         number = float(_text(data))  # as pandas and NumPy write it: 3.0
-    except ValueError:
-        number = 0.5
-    if not number.is_integer():
-        raise ValueError(f"not an integer ({data[:40]!r})")
-    return int(number)
+        if number.is_integer():
+            return int(number)
+    raise ValueError(f"not an integer ({data[:40]!r})")
 
 
 def _text(data: bytes) -> str:
@@ -86,7 +85,7 @@ def _text(data: bytes) -> str:
 
 def _gunzip(data: bytes) -> bytes:
     result = bytearray()
-    for chunk in unpacked(iter([data])):
+    for chunk in decompressed(iter([data])):
         result += chunk
         if len(result) > MAX_MEMBER_BYTES:
             raise ValueError(f"it unpacks to over the limit of {MAX_MEMBER_BYTES:,} bytes")

@@ -1,5 +1,6 @@
 """Opens any image with Pillow, as a person would see it: upright, RGB, over white."""
 
+import contextlib
 import io
 
 import numpy as np
@@ -7,7 +8,7 @@ from PIL import Image, ImageOps, UnidentifiedImageError
 
 from ray_wds.base.limits import MAX_IMAGE_PIXELS
 
-# Told by content. Formats that Pillow hands to outside programs, such as EPS, are left out.
+# Detected by content. Formats that Pillow hands to outside programs, such as EPS, are left out.
 _FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "GIF", "BMP", "TIFF", "PPM", "JPEG2000", "ICO", "TGA")
 
 
@@ -33,10 +34,9 @@ def open_rgb(data: bytes) -> Image.Image:
 
 
 def _upright(image: Image.Image) -> Image.Image:
-    try:
+    # Pillow raises many kinds of error for damaged EXIF data, though the pixels are sound.
+    with contextlib.suppress(Exception):
         ImageOps.exif_transpose(image, in_place=True)
-    except Exception:  # Pillow raises many kinds for damaged EXIF data, and the pixels are sound
-        return image
     return image
 
 

@@ -1,4 +1,4 @@
-"""Unpacks gzip, bzip2, xz and zstd, told by content, and refuses decompression bombs.
+"""Decompresses gzip, bzip2, xz and zstd, detected by content, and refuses decompression bombs.
 
 The standard file readers will not do: those for bzip2 and xz take a damaged later stream for
 trailing garbage, and stop quietly.
@@ -30,45 +30,74 @@ _CODECS: dict[bytes, tuple[str, Callable[[], Any]]] = {
 }
 
 
-class UnpackError(ValueError):
+class DecompressionError(ValueError):
     """Compressed data is damaged or over the limit. The message continues "NAME is ..."."""
 
 
 def is_compressed(start: bytes) -> bool:
-    """Tell by the first block. A plain tar's first member may well be called "BZh"."""
+    """Judge by the first block. A plain tar's first member may well be called "BZh"."""
     return start.startswith(tuple(_CODECS)) and not is_tar_header(start)
 
 
-def unpacked(chunks: Iterator[bytes]) -> Iterator[bytes]:
-    """Pass plain data through, and unpack compressed data of one or several streams."""
+def decompressed(chunks: Iterator[bytes]) -> Iterator[bytes]:
+    """Pass plain data through, and decompress data of one or several streams."""
     start = b""
-    while len(start) < TAR_BLOCK and (chunk := next(chunks, b"")):
+    for chunk in chunks:
         start += chunk
+        if len(start) >= TAR_BLOCK:
+            break
     chunks = itertools.chain([start], chunks)
     if not is_compressed(start):
         yield from chunks
         return
-    name, new_stream = next(codec for magic, codec in _CODECS.items() if start.startswith(magic))
-    stream, taken, given = None, 0, 0
-    for data in (c[i : i + _IN_BYTES] for c in chunks for i in range(0, len(c), _IN_BYTES)):
-        taken += len(data)
-        while stream or (data := data.lstrip(b"\0")):  # zeros may pad the streams
-            stream = stream or new_stream()
-            try:
-                output = stream.decompress(data, _OUT_BYTES)
-            except (OSError, zlib.error, lzma.LZMAError, zstd.ZstdError) as error:
-                raise UnpackError(
-                    f"damaged: its {name} checksum or structure is wrong ({error})"
-                ) from None
-            given += len(output)
-            if given > max(FREE_UNPACK_BYTES, MAX_UNPACK_RATIO * taken):
-                raise UnpackError(
-                    f"{name} data that unpacks to over {MAX_UNPACK_RATIO} times its size, the limit"
-                )
+    codec = next(codec for magic, codec in _CODECS.items() if start.startswith(magic))
+    decompressor = _Decompressor(*codec)
+    for chunk in chunks:
+        for at in range(0, len(chunk), _IN_BYTES):
+            yield from decompressor.feed(chunk[at : at + _IN_BYTES])
+    decompressor.check_end()
+
+
+class _Decompressor:
+    """Decompresses streams of one codec that follow each other, in bounded memory."""
+
+    def __init__(self, name: str, new_stream: Callable[[], Any]) -> None:
+        self._name, self._new_stream = name, new_stream
+        self._stream: Any = None  # None between two streams
+        self._bytes_in = self._bytes_out = 0
+
+    def feed(self, data: bytes) -> Iterator[bytes]:
+        self._bytes_in += len(data)
+        while True:
+            if self._stream is None:
+                data = data.lstrip(b"\0")  # zeros may pad the streams
+                if not data:
+                    return
+                self._stream = self._new_stream()
+            output = self._decompress(data)
             yield output
-            if stream.eof:
-                data, stream = stream.unused_data, None
-            elif not (data := getattr(stream, "unconsumed_tail", b"")) and not output:
-                break
-    if stream:
-        raise UnpackError(f"truncated: its {name} stream ends early")
+            if self._stream.eof:
+                data, self._stream = self._stream.unused_data, None
+                continue
+            data = getattr(self._stream, "unconsumed_tail", b"")  # the others keep it themselves
+            if not data and not output:
+                return
+
+    def check_end(self) -> None:
+        if self._stream is not None:
+            raise DecompressionError(f"truncated: its {self._name} stream ends early")
+
+    def _decompress(self, data: bytes) -> bytes:
+        try:
+            output: bytes = self._stream.decompress(data, _OUT_BYTES)
+        except (OSError, zlib.error, lzma.LZMAError, zstd.ZstdError) as error:
+            raise DecompressionError(
+                f"damaged: its {self._name} checksum or structure is wrong ({error})"
+            ) from None
+        self._bytes_out += len(output)
+        if self._bytes_out > max(FREE_UNPACK_BYTES, MAX_UNPACK_RATIO * self._bytes_in):
+            raise DecompressionError(
+                f"{self._name} data that unpacks to over {MAX_UNPACK_RATIO} times its size, "
+                "the limit"
+            )
+        return output

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ray_wds.data.shards.offsets import ROW
+from ray_wds.data.shards.members import EXTENT
 from ray_wds.data.shards.shard import Shard
 
 Columns = dict[str, list]  # a batch of raw samples, by field
@@ -15,9 +15,11 @@ _SMALL_SAMPLE_BYTES = 16 << 10
 
 
 class _Mapped(NamedTuple):
+    """One mapped shard."""
+
     name: str
-    first_row: int
-    records: bytes  # the index
+    first_row: int  # in the table of all shards
+    offsets: bytes
     memory: mmap.mmap
 
 
@@ -29,19 +31,23 @@ class MappedShards:
         self._table = bytearray()  # per sample, as int64: the bounds of its key and of each field
         self._shards: dict[int, _Mapped] = {}
 
-    def add_if_it_pays(self, number: int, shard: Shard, index: bytes) -> None:
+    def add_if_small(self, number: int, shard: Shard) -> None:
+        """Map the shard with this number, if its samples are small and have the usual fields."""
         count = shard.summary.samples
         if not count or shard.summary.tar_bytes > count * _SMALL_SAMPLE_BYTES:
             return
-        fields = self._fields or shard.look_up(0)[1]
-        if (bounds := _bounds(index, count, fields)) is None:
+        offsets = shard.offsets.table()
+        fields = self._fields or shard.offsets.look_up(0)[1]
+        bounds = _bounds(offsets, count, fields)
+        if bounds is None:
             return
         try:
             memory = mmap.mmap(shard.tar.fd, shard.summary.tar_bytes, access=mmap.ACCESS_READ)
         except (OSError, ValueError):  # some file systems cannot, and the shard may have shrunk
             return
-        self._fields, first_row = fields, len(self._table) // bounds[0].nbytes
-        self._shards[number] = _Mapped(shard.name, first_row, index, memory)
+        self._fields = fields
+        first_row = len(self._table) // bounds[0].nbytes
+        self._shards[number] = _Mapped(shard.name, first_row, offsets, memory)
         self._table += bounds.tobytes()
 
     def read(self, shards: list[int], samples: list[int]) -> Columns | None:
@@ -50,33 +56,33 @@ class MappedShards:
             # Touching a page past the file's end would kill the process.
             if mapped is None or mapped.memory.size() < len(mapped.memory):
                 return None
-        names, first_rows, indexes, memories = zip(*map(self._shards.get, shards), strict=True)
+        names, first_rows, records, memories = zip(*map(self._shards.get, shards), strict=True)
         table = np.frombuffer(self._table, np.int64).reshape(-1, 1 + len(self._fields), 2)
         rows = table.take(list(map(operator.add, first_rows, samples)), axis=0)
         key_bounds, *fields = rows.transpose(1, 2, 0).tolist()
-        keys = [index[start:end] for index, start, end in zip(indexes, *key_bounds, strict=True)]
+        keys = [record[start:end] for record, start, end in zip(records, *key_bounds, strict=True)]
         columns: Columns = {
             "__key__": b"\0".join(keys).decode("utf-8", "surrogateescape").split("\0"),
             "__url__": list(names),
         }
         for field, bounds in zip(self._fields, fields, strict=True):
-            places = zip(memories, *bounds, strict=True)
-            columns[field] = [memory[start:end] for memory, start, end in places]
+            extents = zip(memories, *bounds, strict=True)
+            columns[field] = [memory[start:end] for memory, start, end in extents]
         return columns
 
 
-def _bounds(index: bytes, count: int, fields: list[str]) -> np.ndarray | None:
+def _bounds(offsets: bytes, count: int, fields: list[str]) -> np.ndarray | None:
     """Return a shard's part of the table, or None unless each sample has exactly these fields."""
     names = "".join(f"\0{field}" for field in fields).encode("utf-8", "surrogateescape")
-    rows = np.frombuffer(index, [("start", "<u8"), ("members", "<u4")], count + 1)
+    rows = np.frombuffer(offsets, [("start", "<u8"), ("members", "<u4")], count + 1)
     starts = rows["start"].astype(np.int64)
     if (rows["members"][:-1] != len(fields)).any() or np.diff(starts).min() <= len(names):
         return None
     key_ends = starts[1:] - len(names)
-    if (_gather(index, key_ends, len(names)) != np.frombuffer(names, np.uint8)).any():
+    if (_gather(offsets, key_ends, len(names)) != np.frombuffer(names, np.uint8)).any():
         return None
-    extents_bytes = ROW.size * len(fields)  # an extent is as long as a row
-    extents = _gather(index, starts[:-1], extents_bytes).view([("at", "<u8"), ("size", "<u4")])
+    extents_bytes = EXTENT.size * len(fields)
+    extents = _gather(offsets, starts[:-1], extents_bytes).view([("at", "<u8"), ("size", "<u4")])
     bounds = np.empty((count, 1 + len(fields), 2), np.int64)
     bounds[:, 0, 0], bounds[:, 0, 1] = starts[:-1] + extents_bytes, key_ends
     bounds[:, 1:, 0], bounds[:, 1:, 1] = extents["at"], extents["at"] + extents["size"]

@@ -1,7 +1,7 @@
-"""A shard's offset index: which members make each sample, and where their bytes lie.
+"""A shard's offsets: which members make each sample, and where their bytes lie.
 
-An index is a table of rows, then a record per sample, then a footer. It ends a file, which in the
-cache may begin with the shard itself. Any sample can be looked up with two small reads.
+They are stored as a table of rows, then a record per sample, then a footer. They end a file, which
+in the cache may begin with the shard itself. Any sample can be looked up with two small reads.
 
     row      u64 start of the record, u32 number of members (one more row closes the table)
     record   (u64 offset, u32 size) per member, then key and field names, joined by NUL
@@ -10,98 +10,113 @@ cache may begin with the shard itself. Any sample can be looked up with two smal
 import functools
 import itertools
 import os
-import re
 import struct
+from os import pread
 from typing import NamedTuple
 
-from ray_wds.base.errors import ShardError, printable
-from ray_wds.data.shards.tar import Listing, list_tar
+from ray_wds.base.locks import Handle
+from ray_wds.data.shards.members import EXTENT, group_members
+from ray_wds.data.shards.tar import list_tar
 
-ROW = struct.Struct("<QI")
-ROW_AND_NEXT = struct.Struct("<QIQ")
+_ROW = struct.Struct("<QI")
+_ROW_AND_NEXT_START = struct.Struct("<QIQ")
 _FOOTER = struct.Struct("<8s32sQQQ??")
 _MAGIC = b"rwdsidx1"
-_META = re.compile(r"(\./)?__[^/]*__(/|$)")
-_WINDOWS_LITTER = {"Thumbs.db", "desktop.ini"}
+
+# `look_up` runs once per sample, so it is spared these attribute look-ups.
+_ROW_BYTES, _EXTENT_BYTES, _unpack_row = _ROW.size, EXTENT.size, _ROW_AND_NEXT_START.unpack_from
 
 
 class Summary(NamedTuple):
-    """What the footer says of a shard."""
+    """What the footer says about a shard."""
 
-    version: bytes  # a digest of what the storage said about the shard when it was read
+    version: bytes  # a digest of the store's version of the shard when it was read
     samples: int
     tar_bytes: int
-    index_bytes: int
-    in_place: bool  # a plain local tar, as opposed to one fetched or unpacked into the cache
-    closed: bool
+    offsets_bytes: int  # of the rows and records; 0 if only the footer was kept
+    in_place: bool  # only the first release reads this, and it may share the cache with us
+    closed: bool  # whether the tar has its end blocks
 
     def footer(self) -> bytes:
         return _FOOTER.pack(_MAGIC, *self)
 
 
-def read_summary(fd: int, version: bytes | None, holds_tar: bool = False) -> Summary | None:
-    """Read a file's footer, or return None if it is damaged or describes another version."""
-    size = os.fstat(fd).st_size
-    if size < _FOOTER.size:
-        return None
-    magic, *fields = _FOOTER.unpack(os.pread(fd, _FOOTER.size, size - _FOOTER.size))
-    summary = Summary(*fields)
-    whole = size == summary.tar_bytes * holds_tar + summary.index_bytes + _FOOTER.size
-    return summary if magic == _MAGIC and whole and version in (None, summary.version) else None
+class Offsets:
+    """A shard's offsets in an open file, which is either their own or the shard's."""
+
+    def __init__(self, file: Handle, summary: Summary, after_tar: bool) -> None:
+        self.summary = summary
+        self._file = file
+        self._start = summary.tar_bytes if after_tar else 0
+        self._loaded: bytes | None = None
+
+    @classmethod
+    def in_file(cls, file: Handle, after_tar: bool = False) -> "Offsets | None":
+        """Return the offsets that end a file, or None if it is damaged."""
+        size = os.fstat(file.fd).st_size
+        if size < _FOOTER.size:
+            return None
+        magic, *fields = _FOOTER.unpack(pread(file.fd, _FOOTER.size, size - _FOOTER.size))
+        summary = Summary(*fields)
+        start = summary.tar_bytes if after_tar else 0
+        if magic != _MAGIC or size != start + summary.offsets_bytes + _FOOTER.size:
+            return None
+        return cls(file, summary, after_tar)
+
+    def table(self) -> bytes:
+        """Return the rows and records."""
+        return self._loaded or pread(self._file.fd, self.summary.offsets_bytes, self._start)
+
+    def load(self) -> bytes:
+        """Keep the table in memory, which saves two reads per sample, and return it."""
+        self._loaded = self.table()
+        if self._start == 0:  # the file holds nothing else
+            self._file.close()
+        return self._loaded
+
+    def look_up(self, sample: int) -> tuple[str, list[str], tuple[int, ...]]:
+        """Return a sample's key, its fields, and the offset and size of each field in turn."""
+        data = self._loaded
+        if data is not None:
+            start, members, end = _unpack_row(data, _ROW_BYTES * sample)
+        else:
+            fd, base = self._file.fd, self._start
+            row = pread(fd, _ROW_AND_NEXT_START.size, base + _ROW_BYTES * sample)
+            start, members, end = _unpack_row(row)
+            data = pread(fd, end - start, base + start)
+            start, end = 0, len(data)
+        text = data[start + _EXTENT_BYTES * members : end].decode("utf-8", "surrogateescape")
+        names = text.split("\0")
+        return names.pop(0), names, _extents(members).unpack_from(data, start)
+
+    def close(self) -> None:
+        self._file.close()
+
+    def __enter__(self) -> "Offsets":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
 
 
-@functools.lru_cache(maxsize=256)
-def extents(members: int) -> struct.Struct:
-    """Return the layout of the numbers that open a record."""
-    return struct.Struct("<" + "QI" * members)
-
-
-def build_index(
+def scan_tar(
     fd: int, size: int, shard: str, version: bytes, in_place: bool
 ) -> tuple[Summary, bytes]:
-    """Index the tar in the first `size` bytes of `fd`. The bytes returned include the footer."""
+    """Scan the tar in the first `size` bytes of `fd`. Return its summary and its offsets."""
     listing = list_tar(fd, size, shard)
-    samples = _group(listing, shard)
+    samples = group_members(listing, shard)
     records = [
         b"".join(fields.values()) + "\0".join((key, *fields)).encode("utf-8", "surrogateescape")
         for key, fields in samples.items()
     ]
-    starts = list(itertools.accumulate(map(len, records), initial=ROW.size * (len(records) + 1)))
-    rows = map(ROW.pack, starts, [*map(len, samples.values()), 0])
+    rows_bytes = _ROW.size * (len(records) + 1)
+    starts = list(itertools.accumulate(map(len, records), initial=rows_bytes))
+    rows = map(_ROW.pack, starts, [*map(len, samples.values()), 0])
     summary = Summary(version, len(samples), size, starts[-1], in_place, listing.closed)
     return summary, b"".join([*rows, *records, summary.footer()])
 
 
-def _group(listing: Listing, shard: str) -> dict[str, dict[str, bytes]]:
-    """Group members by key over the whole shard, since plain `tar` does not keep them together."""
-    samples: dict[str, dict[str, bytes]] = {}
-    dangling, pack_extent = listing.dangling, extents(1).pack
-    for name, offset, size in listing.files:
-        folder, slash, base = name.rpartition("/")
-        key, _, field = base.partition(".")
-        if not key or not field or base in _WINDOWS_LITTER:  # hidden, as macOS's litter is
-            continue
-        field = field.lower()
-        if "__" in name and (_META.match(name) or field in ("__key__", "__url__")):
-            continue
-        if dangling and name in dangling:
-            raise ShardError(
-                f"{printable(name)} in {shard} is a link to {printable(dangling[name])}, "
-                "and the link target is not in the shard. Pack it again with `tar -h`."
-            )
-        key, extent = folder + slash + key if slash else key, pack_extent(offset, size)
-        if key not in samples:
-            samples[key] = {field: extent}
-        elif samples[key].setdefault(field, extent) != extent:
-            raise ShardError(
-                f"{shard} has a duplicate member {printable(name)}, and either could be the right "
-                "one. Unpack the shard and pack it again, which keeps the later."
-            )
-    if not listing.closed and len(samples) > 1:
-        *others, (key, last) = samples.items()
-        if missing := set.intersection(*(set(fields) for _, fields in others)) - set(last):
-            raise ShardError(
-                f"{shard} is truncated: it has no end blocks, and its last sample lacks "
-                f"{printable(f'{key}.{min(missing)}')}. Fetch the shard again."
-            )
-    return samples
+@functools.lru_cache(maxsize=256)
+def _extents(members: int) -> struct.Struct:
+    """Return the layout of the numbers that begin a record."""
+    return struct.Struct("<" + "QI" * members)

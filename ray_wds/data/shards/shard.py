@@ -1,64 +1,50 @@
-"""An open shard, from which samples are read by number."""
+"""An open shard, from which samples are read without the network."""
 
 import os
+from collections.abc import Container
 from os import pread
 from typing import Any
 
 from ray_wds.base.errors import ShardError, printable
 from ray_wds.base.locks import Handle
-from ray_wds.data.shards.offsets import ROW, ROW_AND_NEXT, Summary, extents
+from ray_wds.data.shards.offsets import Offsets
 
 Sample = dict[str, Any]
 
-_ROW_BYTES, _unpack_row = ROW.size, ROW_AND_NEXT.unpack_from
-
 
 class Shard:
-    """A tar and its index, which may be one file. Reads use no file position, so they fork well."""
+    """An open tar with its offsets. Reads use no file position, so a forked process may share it.
 
-    def __init__(self, name: str, summary: Summary, tar: Handle, index: Handle) -> None:
+    Attributes:
+        name: The shard's location without its secrets, as samples and messages show it.
+        may_stay_open: False for a cache entry, which cannot be evicted while it is open.
+    """
+
+    def __init__(self, name: str, tar: Handle, offsets: Offsets, may_stay_open: bool) -> None:
         self.name = name
-        self.summary = summary
         self.tar = tar
-        self._index = index
-        self._index_start = summary.tar_bytes if index is tar else 0
-        self._table: bytes | None = None
+        self.offsets = offsets
+        self.summary = offsets.summary
+        self.may_stay_open = may_stay_open
 
-    def load_index(self) -> bytes:
-        """Hold the index in memory, which saves two reads per sample."""
-        self._table = pread(self._index.fd, self.summary.index_bytes, self._index_start)
-        if self._index is not self.tar:
-            self._index.close()
-        return self._table
-
-    def look_up(self, number: int) -> tuple[str, list[str], tuple[int, ...]]:
-        """Return a sample's key, its fields, and the offset and size of each field in turn."""
-        record = self._table
-        if record is not None:
-            start, members, end = _unpack_row(record, _ROW_BYTES * number)
-        else:
-            fd, base = self._index.fd, self._index_start
-            row = pread(fd, ROW_AND_NEXT.size, base + _ROW_BYTES * number)
-            start, members, end = _unpack_row(row)
-            record = pread(fd, end - start, base + start)
-            start, end = 0, len(record)
-        names = record[start + 12 * members : end].decode("utf-8", "surrogateescape").split("\0")
-        return names.pop(0), names, extents(members).unpack_from(record, start)
-
-    def read(self, number: int) -> Sample:
-        key, fields, numbers = self.look_up(number)
-        sample: Sample = {"__key__": key, "__url__": self.name}
+    def read(self, sample: int, fields: Container[str] | None = None) -> Sample:
+        """Read the sample with this number: all its fields, or those among `fields`."""
+        key, names, extents = self.offsets.look_up(sample)
+        result: Sample = {"__key__": key, "__url__": self.name}
         fd, i = self.tar.fd, 0
-        for field in fields:
-            size = numbers[i + 1]
+        for field in names:
+            offset, size = extents[i], extents[i + 1]
+            i += 2
+            if fields is not None and field not in fields:
+                continue
             try:
-                data = sample[field] = pread(fd, size, numbers[i])
+                data = pread(fd, size, offset)
             except OSError as error:
                 raise self._unreadable(key, field, error.strerror) from error
             if len(data) != size:
-                sample[field] = self._read_rest(key, field, data, numbers[i], size)
-            i += 2
-        return sample
+                data = self._read_rest(key, field, data, offset, size)
+            result[field] = data
+        return result
 
     def _read_rest(self, key: str, field: str, data: bytes, offset: int, size: int) -> bytes:
         """Network and FUSE file systems may return less than was asked for."""
@@ -75,7 +61,7 @@ class Shard:
 
     def close(self) -> None:
         self.tar.close()
-        self._index.close()
+        self.offsets.close()
 
     def __enter__(self) -> "Shard":
         return self

@@ -35,26 +35,14 @@ def list_tar(fd: int, size: int, shard: str) -> Listing:
         raise ShardError(f"{shard} is an empty file. {_REFETCH}")
     files, at = list_plain_start(fd, size)
     listing = Listing(files)
-    links: dict[int, str] = {}  # place in `files` -> path of the target
-    extended: dict[bytes, bytes] = {}
-    buffer, buffer_start, buffer_end, read_size = b"", 0, 0, 0
-    archive_start = 0
+    links: dict[int, str] = {}  # index in `files` -> path of the target
+    extended: dict[bytes, bytes] = {}  # what extension headers say about the next member
+    read_header = _HeaderReader(fd, size).read
+    archive_start = 0  # of the current one, where several are concatenated
 
     while at < size:
-        if at + TAR_BLOCK > buffer_end:
-            # Read far ahead among small members, and only the headers among large ones.
-            read_size = min(2 * read_size, 1 << 20) if buffer and at - buffer_end < 8192 else 4096
-            buffer = os.pread(fd, min(read_size, size - at), at)
-            buffer_start, buffer_end = at, at + len(buffer)
-        header = buffer[at - buffer_start : at - buffer_start + TAR_BLOCK]
-        try:
-            # Adler-32's low half is one plus the sum of the bytes, which is tar's checksum.
-            stored = header[148:156]
-            total = (adler32(header) & 0xFFFF) - (adler32(stored) & 0xFFFF) + 256
-            sound = len(header) == TAR_BLOCK and (total - int(stored.strip(b"\0 "), 8)) % 65521 == 0
-        except ValueError:
-            sound = False
-        if not sound:
+        header = read_header(at)
+        if not _has_unsigned_checksum(header):
             if header == _ZERO_BLOCK and not extended:
                 at = archive_start = _skip_end_blocks(fd, size, shard, at, archive_start)
                 listing.closed = at >= size
@@ -62,41 +50,23 @@ def list_tar(fd: int, size: int, shard: str) -> Listing:
             if not _has_signed_checksum(header):
                 raise _bad_header(shard, header, at, at == archive_start, files)
 
-        kind = header[156]
-        raw_name = header[:100].partition(b"\0")[0]
-        if header[345] and header[257:263] == b"ustar\0":
-            raw_name = header[345:500].partition(b"\0")[0] + b"/" + raw_name
-        digits = header[124:136].strip(b"\0 ")
+        kind, start = header[156], at + TAR_BLOCK
         try:
-            length = int(digits, 8) if digits.isdigit() else _wide_number(header[124:136])
-            if extended and kind not in _EXTENSIONS:
-                raw_name = extended.get(b"path") or raw_name
-                length = _decimal(extended[b"size"]) if b"size" in extended else length
+            name, length = _name_and_length(header, extended)
         except ValueError:
             raise ShardError(f"{shard} has a header with no valid size at byte {at:,}.") from None
-        name = raw_name.decode("utf-8", "surrogateescape")
-        start = at + TAR_BLOCK
-
-        if kind in _DATALESS:
-            length = 0
-        elif start + length > size:
+        if start + length > size:
             raise ShardError(
                 f"{shard} is truncated: it ends inside {printable(name)} "
                 f"({size - start:,} of {length:,} bytes). {_REFETCH}"
             )
-        at = start + length + -length % TAR_BLOCK
+        at = start + length + -length % TAR_BLOCK  # data is padded to whole blocks
 
-        if kind == 48 and not extended and length <= MAX_MEMBER_BYTES:  # a plain file
-            files.append((name, start, length))
-        elif kind in _EXTENSIONS:
+        if kind in _EXTENSIONS:
             extended |= _read_extension(fd, shard, kind, start, length)
         elif kind not in _IGNORED:
             if kind in (_HARD_LINK, _SYMLINK):
-                target = extended.get(b"linkpath") or header[157:257].partition(b"\0")[0]
-                folder = posixpath.dirname(name) if kind == _SYMLINK else ""
-                links[len(files)] = posixpath.join(
-                    folder, target.decode("utf-8", "surrogateescape")
-                )
+                links[len(files)] = _link_target(name, header, extended)
                 files.append((name, 0, 0))
             elif kind not in _DATALESS:
                 _check_supported(shard, name, kind, length, extended)
@@ -108,6 +78,53 @@ def list_tar(fd: int, size: int, shard: str) -> Listing:
     if links:
         _resolve_links(listing, links)
     return listing
+
+
+class _HeaderReader:
+    """Reads far ahead among small members, and little more than the headers among large ones."""
+
+    def __init__(self, fd: int, size: int) -> None:
+        self._fd, self._size = fd, size
+        self._buffer = b""
+        self._start = self._end = 0  # of the buffer, in the file
+
+    def read(self, at: int) -> bytes:
+        if at + TAR_BLOCK > self._end:
+            is_near = at - self._end < 8192
+            length = min(max(2 * len(self._buffer), 4096), 1 << 20) if is_near else 4096
+            self._buffer = os.pread(self._fd, min(length, self._size - at), at)
+            self._start, self._end = at, at + len(self._buffer)
+        return self._buffer[at - self._start : at - self._start + TAR_BLOCK]
+
+
+def _name_and_length(header: bytes, extended: dict[bytes, bytes]) -> tuple[str, int]:
+    kind = header[156]
+    name = header[:100].partition(b"\0")[0]
+    if header[345] and header[257:263] == b"ustar\0":  # the name has a prefix
+        name = header[345:500].partition(b"\0")[0] + b"/" + name
+    digits = header[124:136].strip(b"\0 ")
+    length = int(digits, 8) if digits.isdigit() else _wide_number(header[124:136])
+    if extended and kind not in _EXTENSIONS:
+        name = extended.get(b"path") or name
+        if b"size" in extended:
+            length = _decimal(extended[b"size"])
+    return name.decode("utf-8", "surrogateescape"), 0 if kind in _DATALESS else length
+
+
+def _link_target(name: str, header: bytes, extended: dict[bytes, bytes]) -> str:
+    target = extended.get(b"linkpath") or header[157:257].partition(b"\0")[0]
+    folder = posixpath.dirname(name) if header[156] == _SYMLINK else ""
+    return posixpath.join(folder, target.decode("utf-8", "surrogateescape"))
+
+
+def _has_unsigned_checksum(header: bytes) -> bool:
+    """Check the usual checksum, a sum of bytes. Adler-32's low half is that sum, done quickly."""
+    stored = header[148:156]
+    total = (adler32(header) & 0xFFFF) - (adler32(stored) & 0xFFFF) + 8 * ord(" ")
+    try:
+        return len(header) == TAR_BLOCK and (total - int(stored.strip(b"\0 "), 8)) % 65521 == 0
+    except ValueError:
+        return False
 
 
 def is_tar_header(block: bytes) -> bool:
@@ -171,7 +188,7 @@ def _read_extension(fd: int, shard: str, kind: int, start: int, length: int) -> 
 def _check_supported(
     shard: str, name: str, kind: int, length: int, extended: dict[bytes, bytes]
 ) -> None:
-    if any(key.startswith(b"GNU.sparse.") for key in extended):
+    if extended and any(key.startswith(b"GNU.sparse.") for key in extended):
         kind = ord("S")
     if kind in _UNSUPPORTED:
         raise ShardError(
@@ -206,7 +223,8 @@ def _skip_end_blocks(fd: int, size: int, shard: str, start: int, archive_start: 
 def _bad_header(
     shard: str, block: bytes, at: int, opens_archive: bool, files: list[tuple[str, int, int]]
 ) -> ShardError:
-    if at == 0 and (other := _other_format(block)):
+    other = _other_format(block) if at == 0 else None
+    if other:
         return ShardError(f"{shard} is {other}")
     place = f"at byte {at:,}" + (f", after {printable(files[-1][0])}" if files else "")
     if opens_archive and at:

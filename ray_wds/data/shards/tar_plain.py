@@ -24,12 +24,15 @@ def list_plain_start(fd: int, size: int) -> tuple[list[tuple[str, int, int]], in
         headers, starts, sizes, end = _follow(fd, size, at)
         names = _verified_names(headers)
         files += zip(names, starts, sizes, strict=False)
-        if len(names) < _AT_ONCE:
-            return files, starts[len(names)] - TAR_BLOCK if len(names) < len(starts) else end
+        if len(names) < len(headers):
+            return files, starts[len(names)] - TAR_BLOCK
+        if len(headers) < _AT_ONCE:
+            return files, end
         at = end
 
 
 def _follow(fd: int, size: int, at: int) -> tuple[list[bytes], list[int], list[int], int]:
+    """Return unverified headers from `at` on, their data's offsets and sizes, and the end."""
     headers, starts, sizes = [], [], []
     buffer, base, buffered, read_size = b"", at, 0, 1024
     for _ in range(_AT_ONCE):
@@ -54,7 +57,7 @@ def _follow(fd: int, size: int, at: int) -> tuple[list[bytes], list[int], list[i
         headers.append(header)
         starts.append(start)
         sizes.append(length)
-        at = start + (length + TAR_BLOCK - 1 & -TAR_BLOCK)
+        at = start + length + -length % TAR_BLOCK  # data is padded to whole blocks
     return headers, starts, sizes, at
 
 

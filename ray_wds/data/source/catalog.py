@@ -1,6 +1,10 @@
-"""The shards of a data source and their counts, found when first needed."""
+"""The shards of a data source and their counts, found when first needed.
+
+A shard goes by its number: its index in `Catalog.urls`.
+"""
 
 import os
+import threading
 import warnings
 from collections.abc import Iterable, Mapping
 from functools import cached_property
@@ -8,42 +12,57 @@ from functools import cached_property
 import numpy as np
 
 from ray_wds.base.errors import ConfigError, ShardError
-from ray_wds.data.shards.compression import is_compressed
-from ray_wds.data.shards.opener import Opener
+from ray_wds.data.shards.access import access_to, any_is_fetched
+from ray_wds.data.shards.access.base import Access, Staged
 from ray_wds.data.shards.shard import Shard
-from ray_wds.data.shards.tar import TAR_BLOCK
-from ray_wds.data.source import count_files as declared
+from ray_wds.data.source import count_files
+from ray_wds.data.source.count_files import CountFile, Match
 from ray_wds.data.source.shared_scan import scan_together
 from ray_wds.data.storage.locations import digest, file_name, redact, scheme, split_query
-from ray_wds.data.storage.patterns import COMPRESSED_SUFFIXES, expand
+from ray_wds.data.storage.patterns import expand
+from ray_wds.data.storage.storage import Storage
 
-Counts = str | Mapping[str, int] | bool
+Counts = str | Mapping[str, int] | bool  # `DataSource`'s argument of that name
 _UNKNOWN = -1
 
 
+class _Census:
+    """What has been declared or found about each shard."""
+
+    def __init__(self, shards: int) -> None:
+        self.counts = np.full(shards, _UNKNOWN, np.int64)
+        self.sizes = np.zeros(shards, np.int64)  # in bytes; 0 where not known
+        self.origins = np.full(shards, None, object)  # the file that declared the count, if any
+
+    def declare(self, shards: slice | list[int], facts: CountFile | Match) -> None:
+        self.counts[shards] = facts.counts
+        self.sizes[shards] = facts.sizes
+        self.origins[shards] = facts.origin
+
+
 class Catalog:
-    def __init__(self, patterns: tuple[str, ...], counts: Counts, opener: Opener) -> None:
-        self.opener = opener
-        self._patterns, self._given = patterns, counts
-        self._indexes: dict[int, declared.Declared] = {}  # by the number of their first shard
-        self._origins = np.empty(0, object)  # who declared each count, or None
-        self._counts: np.ndarray | None = None
-        self._sizes = np.zeros(0, np.int64)
-        self._scanned_packed = False
+    """Lists and counts shards, and opens them on condition that they still have their counts."""
+
+    def __init__(self, patterns: tuple[str, ...], counts: Counts, storage: Storage) -> None:
+        self.patterns = patterns
+        self.storage = storage
+        self._given = counts
+        self._listing_files: dict[int, CountFile] = {}  # among the patterns, by their first shard
+        self._census: _Census | None = None
 
     def __str__(self) -> str:
-        more = f" and {len(self._patterns) - 1:,} more" if len(self._patterns) > 1 else ""
-        return redact(self._patterns[0]) + more
+        more = f" and {len(self.patterns) - 1:,} more" if len(self.patterns) > 1 else ""
+        return redact(self.patterns[0]) + more
 
     @cached_property
     def urls(self) -> list[str]:
         urls: list[str] = []
-        for pattern in self._patterns:
-            for url in expand(pattern, self.opener.fetcher):
+        for pattern in self.patterns:
+            for url in expand(pattern, self.storage.fetcher):
                 if ".json" in url and split_query(url)[0].endswith(".json"):
-                    index = declared.load(url, self.opener.fetcher, locate=True)
-                    self._indexes[len(urls)] = index
-                    urls += index.names
+                    listing = count_files.load(url, self.storage.fetcher, locate=True)
+                    self._listing_files[len(urls)] = listing
+                    urls += listing.names
                 else:
                     urls.append(url)
         if not urls:
@@ -53,132 +72,142 @@ class Catalog:
     @property
     def counts(self) -> np.ndarray:
         """The samples in each shard. Those that nobody declared are found by a scan."""
-        if self._counts is None:
-            self._counts = self._count()
-        return self._counts
-
-    @cached_property
-    def ends(self) -> np.ndarray:
-        return np.cumsum(self.counts)
+        if self._census is None:
+            self._census = self._take_census()
+        return self._census.counts
 
     @property
-    def sizes(self) -> np.ndarray:
-        """The bytes of the shards whose size is known without asking."""
-        return self._sizes[self._sizes > 0]
+    def known_sizes(self) -> np.ndarray:
+        """The bytes of those shards whose size is known without asking."""
+        if self._census is None:
+            return np.zeros(0, np.int64)
+        return self._census.sizes[self._census.sizes > 0]
 
     @cached_property
-    def in_place(self) -> bool:
-        """Whether the shards are plain local tars, as far as is known without opening them all."""
-        if self._scanned_packed:
-            return False
-        if any(not url.startswith("/") or url.endswith(COMPRESSED_SUFFIXES) for url in self.urls):
-            # A scan has seen the content, which counts for more than the name.
-            return self._origins.size > 0 and not any(self._origins)
-        try:
-            with open(self.urls[0], "rb") as file:
-                return not is_compressed(file.read(TAR_BLOCK))
-        except OSError:
-            return True  # whoever reads the shard will say what is wrong
+    def is_fetched(self) -> bool:
+        """Whether shards go through the cache, because they are remote or compressed."""
+        return any_is_fetched(self.urls)
 
-    def fingerprint(self, with_counts: bool) -> str:
-        """Digest the shards' file names and counts, which stay when the data moves."""
+    @cached_property
+    def names_fingerprint(self) -> str:
+        return self.fingerprint(np.zeros(0))
+
+    def fingerprint(self, counts: np.ndarray) -> str:
+        """Digest counts with the shards' file names, which stay when the data moves."""
         names = digest("\0".join(map(file_name, self.urls)))
-        counts = self.counts.astype("<i8").tobytes().hex() if with_counts else ""
-        return digest(names + counts)[:16]
+        return digest(names + counts.astype("<i8").tobytes().hex())[:16]
 
-    def write_index(self, path: str) -> None:
-        """Write the shards' counts as a wids index."""
-        counts, stat = self.counts.tolist(), self.opener.stat
-        # An index can hold no command or signature, so those shards go by their file names.
-        names = [file_name(u) if scheme(u) == "pipe" else u for u in self.urls]
-        sizes = [stat(url).size or 0 for url in self.urls]
+    def open(self, shard: int) -> Shard:
+        """Open a shard, first fetching it if need be."""
+        access = access_to(self.urls[shard], self.storage)
+        return self._checked(shard, access, access.open(counted=self._census is not None))
+
+    def stage(self, shard: int, urgent: bool, cancel: threading.Event | None = None) -> Staged:
+        """Make a shard readable without the network. See `Access.stage`."""
+        storage = self.storage.cancelled_by(cancel) if cancel else self.storage
+        access = access_to(self.urls[shard], storage)
+        staged = access.stage(counted=self._census is not None, urgent=urgent)
         try:
-            declared.write_wids(path, zip(names, counts, sizes, strict=True))
-        except OSError as error:
-            raise ConfigError(f"Cannot write {path}: {error.strerror}.") from None
+            self._check_count(shard, access, staged.summary.samples)
+        except ShardError:
+            staged.release()
+            raise
+        return staged
 
-    def open(self, number: int, opener: Opener | None = None, urgent: bool = True) -> Shard:
-        """Open a shard, and hold it to its count."""
-        counted = self._counts is not None
-        shard = (opener or self.opener).open(self.urls[number], counted=counted, urgent=urgent)
-        if self._counts is not None and shard.summary.samples != self._counts[number]:
-            shard.close()
-            if not shard.summary.in_place:  # it may be a cut transfer, so the next run fetches anew
-                self.opener.cache.discard(self.opener.key(self.urls[number]))
-            raise self.wrong_count(number, shard.summary.samples, int(self._counts[number]))
-        return shard
+    def open_staged(self, shard: int, ticket: str) -> Shard | None:
+        """Open a staged shard without the network, or return None if it is gone."""
+        access = access_to(self.urls[shard], self.storage)
+        opened = access.open_staged(ticket)
+        return None if opened is None else self._checked(shard, access, opened)
 
-    def wrong_count(self, number: int, found: int, expected: int) -> ShardError:
-        what = f"{redact(self.urls[number])} holds {found:,} samples, but"
-        if origin := self._origins[number]:
+    def check_present(self, shards: Iterable[int]) -> None:
+        """Refuse local shards that are missing, now and not at the end of a long scan."""
+        local = (self.urls[shard] for shard in shards if not scheme(self.urls[shard]))
+        missing = [path for path in local if not os.path.exists(path)]
+        if len(missing) == len(self.urls):
+            raise ShardError(f"{self} matches nothing: there is no {missing[0]}.")
+        if missing:
+            raise ShardError(
+                f"{missing[0]} does not exist ({len(missing):,} of the {len(self.urls):,} shards "
+                f"of {self} are missing). Check the ends of the pattern's range."
+            )
+
+    def wrong_count(self, shard: int, found: int) -> ShardError:
+        """Build the error for a shard that does not have the count in `counts`."""
+        assert self._census is not None
+        return self._wrong_count(self._census, shard, found)
+
+    def _wrong_count(self, census: _Census, shard: int, found: int) -> ShardError:
+        what = f"{redact(self.urls[shard])} holds {found:,} samples, but"
+        origin, expected = census.origins[shard], int(census.counts[shard])
+        if origin:
             return ShardError(
                 f"{what} {origin} declares {expected:,}. Fetch the shard again, correct the count, "
                 "or pass counts=False to count the samples instead."
             )
         return ShardError(f"{what} held {expected:,} when it was counted. It changed; start again.")
 
-    def _count(self) -> np.ndarray:
+    def _checked(self, shard: int, access: Access, opened: Shard) -> Shard:
+        try:
+            self._check_count(shard, access, opened.summary.samples)
+        except ShardError:
+            opened.close()
+            raise
+        return opened
+
+    def _check_count(self, shard: int, access: Access, found: int) -> None:
+        if self._census is not None and found != self._census.counts[shard]:
+            access.discard_copy()  # its transfer may have been cut short
+            raise self.wrong_count(shard, found)
+
+    def _take_census(self) -> _Census:
         urls = self.urls
-        counts = np.full(len(urls), _UNKNOWN, np.int64)
-        self._sizes = np.zeros(len(urls), np.int64)
-        self._origins = np.full(len(urls), None, object)
+        census = _Census(len(urls))
         if self._given is not False:
-            self._fill_declared(counts)
-        # A shard declared empty would never be opened, so a wrong zero would go unnoticed.
-        todo = np.flatnonzero(counts <= 0).tolist()
-        self.check_present(todo)
-        summaries = scan_together([urls[i] for i in todo], self.opener)
-        for i, summary in zip(todo, summaries, strict=True):
-            if counts[i] == 0 and summary.samples:
-                raise self.wrong_count(i, summary.samples, 0)
-            counts[i], self._sizes[i] = summary.samples, summary.tar_bytes
-            self._scanned_packed |= not summary.in_place
-        if unclosed := [
-            i for i, summary in zip(todo, summaries, strict=True) if not summary.closed
-        ]:
-            others = f" (and {len(unclosed) - 1:,} more)" if len(unclosed) > 1 else ""
-            warnings.warn(
-                f"{redact(urls[unclosed[0]])}{others} has no end blocks: its writer was never "
-                "closed, or it was truncated between two samples. If it is whole, declare its "
-                "count with `ray-wds index`.",
-                stacklevel=2,
-            )
-        return counts
+            self._read_declarations(census)
+        # A shard that is declared empty would never be opened, so a wrong zero would go unnoticed.
+        unsure = np.flatnonzero(census.counts <= 0).tolist()
+        self.check_present(unsure)
+        summaries = scan_together([urls[shard] for shard in unsure], self.storage)
+        unclosed = []
+        for shard, summary in zip(unsure, summaries, strict=True):
+            if census.counts[shard] == 0 and summary.samples:
+                raise self._wrong_count(census, shard, summary.samples)
+            census.counts[shard] = summary.samples
+            census.sizes[shard] = summary.tar_bytes
+            if not summary.closed:
+                unclosed.append(urls[shard])
+        if unclosed:
+            _warn_of_missing_end_blocks(unclosed)
+        return census
 
-    def _fill_declared(self, counts: np.ndarray) -> None:
-        def fill(where: slice | list[int], facts: declared.Declared | declared.Match) -> None:
-            counts[where], self._sizes[where] = facts.counts, facts.sizes
-            self._origins[where] = facts.origin
-
-        for first, index in self._indexes.items():
-            fill(slice(first, first + len(index.names)), index)
-        rest = np.flatnonzero(counts == _UNKNOWN).tolist()
+    def _read_declarations(self, census: _Census) -> None:
+        for first, listing in self._listing_files.items():
+            census.declare(slice(first, first + len(listing.names)), listing)
+        rest = np.flatnonzero(census.counts == _UNKNOWN).tolist()
         if self._given is True:
-            matches = list(declared.discover(self.urls, rest, self.opener.fetcher))
+            matches = list(count_files.discover(self.urls, rest, self.storage.fetcher))
         else:
             matches = [self._match_given(rest)]
         for match in matches:
-            fill(match.numbers, match)
+            census.declare(match.shards, match)
 
-    def _match_given(self, numbers: list[int]) -> declared.Match:
-        if isinstance(self._given, str):
-            given = declared.load(self._given, self.opener.fetcher)
+    def _match_given(self, shards: list[int]) -> Match:
+        if isinstance(self._given, Mapping):
+            given = count_files.from_mapping(self._given)
         else:
-            assert isinstance(self._given, Mapping)
-            given = declared.from_mapping(self._given)
-        names = [file_name(self.urls[number]) for number in numbers]
-        match = given.match(numbers, names, file_name)
-        if names and not match.numbers:
+            given = count_files.load(str(self._given), self.storage.fetcher)
+        names = [file_name(self.urls[shard]) for shard in shards]
+        match = given.match(shards, names, file_name)
+        if names and not match.shards:
             raise ConfigError(f"{given.origin} has no count for {names[0]} or any other shard.")
         return match
 
-    def check_present(self, numbers: Iterable[int]) -> None:
-        """A range that is one too long should fail now, not at the end of a long scan."""
-        local = (self.urls[i] for i in numbers if not scheme(self.urls[i]))
-        if missing := [path for path in local if not os.path.exists(path)]:
-            if len(missing) == len(self.urls):
-                raise ShardError(f"{self} matches nothing: there is no {missing[0]}.")
-            raise ShardError(
-                f"{missing[0]} does not exist ({len(missing):,} of the {len(self.urls):,} shards "
-                f"of {self} are missing). Check the ends of the pattern's range."
-            )
+
+def _warn_of_missing_end_blocks(urls: list[str]) -> None:
+    others = f" (and {len(urls) - 1:,} more)" if len(urls) > 1 else ""
+    warnings.warn(
+        f"{redact(urls[0])}{others} has no end blocks: its writer was never closed, or it was "
+        "truncated between two samples. If it is whole, declare its count with `ray-wds index`.",
+        stacklevel=3,
+    )

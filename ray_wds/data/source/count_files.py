@@ -5,7 +5,7 @@ import os
 import re
 import warnings
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -15,7 +15,6 @@ from ray_wds.base.limits import MAX_COUNTS_FILE_BYTES
 from ray_wds.data.storage.fetcher import Fetcher
 from ray_wds.data.storage.locations import file_name, redact, scheme, split_query
 
-WIDS_KIND = "wids-shard-index-v1"
 INDEX_NAME = "index.json"
 _BESIDE_SHARDS = (INDEX_NAME, "sizes.json", "_info.json")
 _NUMBERED = re.compile(r"(.*/\d+)\.tar")
@@ -24,16 +23,16 @@ _MISSES_TO_GIVE_UP = 3
 
 
 class Match(NamedTuple):
-    """What one file declares of a data source's shards, which go by their numbers."""
+    """What one file declares about some of a catalog's shards."""
 
-    numbers: list[int]
+    shards: list[int]
     counts: list[int]
     sizes: list[int]
     origin: str
 
 
 @dataclass
-class Declared:
+class CountFile:
     """Shards' names or locations, with their counts and, where known, their sizes in bytes."""
 
     origin: str
@@ -48,32 +47,32 @@ class Declared:
         self.names.append(name)
         self.sizes.append(int(size or 0))
 
-    def match(self, numbers: list[int], names: list[str], key: Callable[[str], str]) -> Match:
+    def match(self, shards: list[int], names: list[str], key: Callable[[str], str]) -> Match:
         """Look shards up by file name. `key` makes a file name of a declared name."""
         if names == self.names:  # the usual case, and seconds quicker for a million shards
-            return Match(numbers, self.counts, self.sizes, self.origin)
+            return Match(shards, self.counts, self.sizes, self.origin)
         rows: dict[str, int] = {}
         counts, sizes, ambiguous = self.counts, self.sizes, []
         for row, name in enumerate(map(key, self.names)):
             first = rows.setdefault(name, row)
             if first != row and (counts[first], sizes[first]) != (counts[row], sizes[row]):
                 ambiguous.append(name)
-        for name in ambiguous:  # it stands for several shards
+        for name in ambiguous:  # the file lists several shards of this name
             rows.pop(name, None)
         found = list(map(rows.get, names))
         return Match(
-            [number for number, row in zip(numbers, found, strict=True) if row is not None],
+            [shard for shard, row in zip(shards, found, strict=True) if row is not None],
             [counts[row] for row in found if row is not None],
             [sizes[row] for row in found if row is not None],
             self.origin,
         )
 
 
-def from_mapping(counts: Mapping[str, int]) -> Declared:
+def from_mapping(counts: Mapping[str, int]) -> CountFile:
     return _parse(dict(counts), "counts=")
 
 
-def load(url: str, fetcher: Fetcher, *, locate: bool = False) -> Declared:
+def load(url: str, fetcher: Fetcher, *, locate: bool = False) -> CountFile:
     """Read a counts file that the user named. `locate` turns its names into locations."""
     data = fetcher.read_if_present(url, MAX_COUNTS_FILE_BYTES)
     if data is None:
@@ -86,43 +85,29 @@ def load(url: str, fetcher: Fetcher, *, locate: bool = False) -> Declared:
     return declared
 
 
-def discover(urls: list[str], numbers: list[int], fetcher: Fetcher) -> Iterator[Match]:
-    """Look beside the shards with these numbers for their counts."""
+def discover(urls: list[str], shards: list[int], fetcher: Fetcher) -> Iterator[Match]:
+    """Look beside these shards for their counts."""
     folders: defaultdict[tuple[str, str], list[int]] = defaultdict(list)
-    for number in numbers:
-        url = urls[number]
+    for shard in shards:
+        url = urls[shard]
         kind = scheme(url)
         path, query = split_query(url) if kind and "?" in url else (url, "")
-        # A signature holds for one object, and a command is never altered and run.
-        if kind != "pipe" and not (kind.startswith("http") and "?" in url):
-            folders[path.rpartition("/")[0], query].append(number)
+        is_signed = kind in ("http", "https") and "?" in url  # a signature is for one object only
+        if kind != "pipe" and not is_signed:
+            folders[path.rpartition("/")[0], query].append(shard)
     misses = 0
     for (folder, query), members in folders.items():
-        shards = [urls[number] for number in members]
-        found = _in_folder(folder, query, members, shards, fetcher)
-        found = found or _img2dataset(query, members, shards, fetcher)
+        member_urls = [urls[shard] for shard in members]
+        found = _in_folder(folder, query, members, member_urls, fetcher)
+        found = found or _img2dataset(query, members, member_urls, fetcher)
         yield from found
         misses = 0 if found else misses + 1
         if misses == _MISSES_TO_GIVE_UP:
             return
 
 
-def write_wids(path: str, shards: Iterable[tuple[str, int, int]], **extra: Any) -> None:
-    """Write a wids index of (location, samples, bytes), with locations relative where they can."""
-    folder = os.path.dirname(os.path.abspath(path))
-    entries = []
-    for url, count, size in shards:
-        entry = {"url": os.path.relpath(url, folder) if url.startswith("/") else redact(url)}
-        entries.append(entry | {"nsamples": count} | ({"filesize": size} if size else {}))
-    index = {"__kind__": WIDS_KIND, "wids_version": 1, **extra, "shardlist": entries}
-    os.makedirs(folder, exist_ok=True)
-    with open(f"{path}.part", "w", encoding="utf-8") as file:
-        json.dump(index, file, indent=1)
-    os.replace(f"{path}.part", path)
-
-
 def _in_folder(
-    folder: str, query: str, numbers: list[int], shards: list[str], fetcher: Fetcher
+    folder: str, query: str, shards: list[int], urls: list[str], fetcher: Fetcher
 ) -> list[Match]:
     prefix = redact(folder) + "/"
 
@@ -132,7 +117,8 @@ def _in_folder(
 
     for name in _BESIDE_SHARDS:
         url = f"{folder}/{name}{query}"
-        if (data := fetcher.read_if_present(url, MAX_COUNTS_FILE_BYTES)) is None:
+        data = fetcher.read_if_present(url, MAX_COUNTS_FILE_BYTES)
+        if data is None:
             continue
         try:
             declared = _parse(_json(data, url), redact(url))
@@ -140,31 +126,30 @@ def _in_folder(
             if name != INDEX_NAME:  # many tools write an index.json of their own
                 warnings.warn(f"{error} The shards are scanned instead.", stacklevel=1)
             continue
-        match = declared.match(numbers, list(map(file_name, shards)), name_here)
-        if match.numbers:
+        match = declared.match(shards, list(map(file_name, urls)), name_here)
+        if match.shards:
             return [match]
     return []
 
 
-def _img2dataset(
-    query: str, numbers: list[int], shards: list[str], fetcher: Fetcher
-) -> list[Match]:
+def _img2dataset(query: str, shards: list[int], urls: list[str], fetcher: Fetcher) -> list[Match]:
     """img2dataset writes 00000_stats.json beside 00000.tar."""
 
-    def read(number: int, shard: str) -> Match | None:
-        if not (stem := _NUMBERED.fullmatch(shard.removesuffix(query))):
+    def read(shard: int, url: str) -> Match | None:
+        numbered = _NUMBERED.fullmatch(url.removesuffix(query))
+        if not numbered:
             return None
-        url = f"{stem[1]}_stats.json{query}"
+        stats_url = f"{numbered[1]}_stats.json{query}"
         try:
-            stats = json.loads(fetcher.read_if_present(url, MAX_COUNTS_FILE_BYTES) or b"")
-            return Match([number], [_count(stats["successes"], shard)], [0], redact(url))
+            stats = json.loads(fetcher.read_if_present(stats_url, MAX_COUNTS_FILE_BYTES) or b"")
+            return Match([shard], [_count(stats["successes"], url)], [0], redact(stats_url))
         except (ValueError, KeyError, TypeError):
             return None
 
-    if read(numbers[0], shards[0]) is None:
+    if read(shards[0], urls[0]) is None:
         return []
     with ThreadPoolExecutor(16) as pool:
-        return list(filter(None, pool.map(read, numbers, shards)))
+        return list(filter(None, pool.map(read, shards, urls)))
 
 
 def _count(value: Any, shard: str) -> int:
@@ -184,8 +169,8 @@ def _json(data: bytes, url: str) -> Any:
         raise ShardError(f"{redact(url)} is not valid JSON: {error}.") from None
 
 
-def _parse(content: Any, origin: str) -> Declared:
-    declared = Declared(origin)
+def _parse(content: Any, origin: str) -> CountFile:
+    declared = CountFile(origin)
     try:
         if "datasets" in content and "shardlist" not in content:
             raise ValueError("it refers to other indexes; name those instead")
@@ -208,30 +193,27 @@ def _parse(content: Any, origin: str) -> Declared:
 
 
 def _locator(index_url: str, base: str | None) -> Callable[[str], str]:
-    """Resolve an index's names, which are data: they run no command and reach no local file."""
-    home = scheme(index_url)
-    path, query = split_query(index_url) if home else (index_url, "")
-    query = "" if home.startswith("http") else query
+    """Return a function that turns an index's names into locations.
+
+    The names are untrusted: they may run no command, and a fetched index may name no local file.
+    """
+    index_scheme = scheme(index_url)
+    path, query = split_query(index_url) if index_scheme else (index_url, "")
+    if index_scheme in ("http", "https"):  # there, a query is a signature for the index alone
+        query = ""
 
     def resolve(name: str, folder: str) -> str:
         kind = scheme(name)
-        if (
-            not kind
-            and not name.startswith("/")
-            and home != "pipe"
-            and (not home or "::" not in name)
-        ):
+        is_relative = not kind and not name.startswith("/")
+        if is_relative and not index_scheme:
             joined = f"{folder}/{name}"
-            return (
-                os.path.normpath(joined) if "./" in name and not scheme(folder) else joined + query
-            )
-        if not home and kind in ("", "file"):
+            return os.path.normpath(joined) if "./" in name and not scheme(folder) else joined
+        if is_relative and index_scheme != "pipe" and "::" not in name:
+            return f"{folder}/{name}{query}"
+        if not index_scheme and kind in (None, "file"):
             return os.path.join("/", name.removeprefix("file://"))
-        if (
-            kind != "pipe"
-            and "::" not in name.rpartition("]")[2]
-            and kind in (*_SAFE_SCHEMES, home)
-        ):
+        is_chain = "::" in name.rpartition("]")[2]  # outside an IPv6 address
+        if kind != "pipe" and not is_chain and kind in (*_SAFE_SCHEMES, index_scheme):
             return name
         raise ShardError(
             f"{redact(index_url)} names {redact(name)}, which an index may not do. To read it, "

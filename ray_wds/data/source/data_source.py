@@ -1,5 +1,6 @@
 """`DataSource`: a set of shards, as a sequence of samples."""
 
+import copy
 import operator
 import os
 from collections.abc import Iterator, Mapping
@@ -8,15 +9,21 @@ from typing import Any
 
 import numpy as np
 
-from ray_wds.base.errors import ConfigError, check_count
+from ray_wds.base.errors import ConfigError, check_count, unknown
+from ray_wds.base.old_pickles import upgrade_source
 from ray_wds.base.sizes import parse_size
-from ray_wds.data.shards.opener import Opener
+from ray_wds.data.plan.view import View
 from ray_wds.data.shards.shard import Sample
 from ray_wds.data.source.catalog import Catalog, Counts
+from ray_wds.data.source.views import AllSamples
 from ray_wds.data.storage.cache import Cache
 from ray_wds.data.storage.fetcher import Fetcher
 from ray_wds.data.storage.locations import redact
 from ray_wds.data.storage.patterns import Shards, absolute, absolute_patterns
+from ray_wds.data.storage.storage import Storage
+
+_READ_AT_ONCE = 64  # samples, when iterating
+_DERIVED = ("catalog", "view", "_ends")  # from the arguments, so they are not pickled
 
 
 class DataSource:
@@ -28,7 +35,7 @@ class DataSource:
 
     Args:
         shards: A pattern, glob, folder, URL, `pipe:` command or JSON index, or a list of them.
-        cache_dir: Where indexes and fetched shards go. None means `RAY_WDS_CACHE` or the user's
+        cache_dir: Where offsets and fetched shards go. None means `RAY_WDS_CACHE` or the user's
             cache folder, looked up by each process that reads.
         cache_size: The most that fetched shards may take on a node, in bytes or like "50GB".
             None means half of the free disk.
@@ -48,49 +55,93 @@ class DataSource:
         timeout_s: float = 30,
         retries: int = 6,
     ) -> None:
-        check_count("retries", retries, least=0)
-        if timeout_s <= 0:
-            raise ConfigError(f"timeout_s must be positive, not {timeout_s!r}.")
-        if isinstance(counts, str | os.PathLike):
-            counts = absolute(os.fspath(counts))
-        elif not isinstance(counts, bool | Mapping):
-            raise ConfigError(f"counts must be True, False, a file or a dict, not {counts!r}.")
         self._patterns = absolute_patterns(shards)
-        self._cache_dir = None if cache_dir is None else absolute(os.fspath(cache_dir))
-        self._cache_size = None if cache_size is None else parse_size("cache_size", cache_size)
-        self._counts = counts
-        self._timeout_s, self._retries = timeout_s, retries
+        self._options = _checked_options(cache_dir, cache_size, counts, timeout_s, retries)
+
+    def with_options(self, **changes: Any) -> "DataSource":
+        """Return a source of the same samples, with other values for any argument but `shards`.
+
+        local = source.with_options(cache_dir="/scratch/wds", retries=10)
+        """
+        for name in changes:
+            if name not in self._options:
+                raise unknown("option", name, self._options)
+        changed = copy.copy(self)
+        changed.__setstate__({"_options": _checked_options(**self._options | changes)})
+        return changed
 
     @cached_property
-    def _catalog(self) -> Catalog:
-        cache = Cache(self._cache_dir, self._cache_size)
-        opener = Opener(cache, Fetcher(self._timeout_s, self._retries))
-        return Catalog(self._patterns, self._counts, opener)
+    def catalog(self) -> Catalog:
+        """The shards. This is for the package's other layers, and no promise to users."""
+        options = self._options
+        cache = Cache(options["cache_dir"], options["cache_size"])
+        fetcher = Fetcher(options["timeout_s"], options["retries"])
+        return Catalog(self._patterns, options["counts"], Storage(cache, fetcher))
+
+    @cached_property
+    def view(self) -> View:
+        """Which of the shards' samples are this source's. Like `catalog`, it is no promise."""
+        return AllSamples(self.catalog)
+
+    @cached_property
+    def _ends(self) -> np.ndarray:
+        return np.cumsum(self.view.counts)
 
     def __len__(self) -> int:
-        return int(self._catalog.ends[-1])
+        return int(self._ends[-1])
 
     def __bool__(self) -> bool:
         return True  # asking for the length would start a scan
 
     def __getitem__(self, index: int) -> Sample:
-        total, ends = len(self), self._catalog.ends
+        total = len(self)
         if not -total <= operator.index(index) < total:
-            raise IndexError(f"Sample {index:,} is outside the {total:,} of {self._catalog}.")
+            raise IndexError(f"Sample {index:,} is outside the {total:,} of {self.view}.")
         index %= total
-        number = int(np.searchsorted(ends, index, side="right"))
-        with self._catalog.open(number) as shard:
-            return shard.read(int(index - ends[number]) + shard.summary.samples)
+        shard = int(np.searchsorted(self._ends, index, side="right"))
+        selected = int(index - self._ends[shard] + self.view.counts[shard])
+        return self._read(shard, selected, selected + 1)[0]
 
     def __iter__(self) -> Iterator[Sample]:
-        for number, count in enumerate(self._catalog.counts.tolist()):
-            for first in range(0, count, 64):  # no cache entry is held while the caller works
-                with self._catalog.open(number) as shard:
-                    samples = [shard.read(i) for i in range(first, min(first + 64, count))]
-                yield from samples
+        for shard, count in enumerate(self.view.counts.tolist()):
+            for start in range(0, count, _READ_AT_ONCE):
+                yield from self._read(shard, start, min(start + _READ_AT_ONCE, count))
+
+    def _read(self, shard: int, start: int, stop: int) -> list[Sample]:
+        """Read some of a shard's selected samples. No cache entry stays open for the caller."""
+        samples = self.view.resolve(np.full(stop - start, shard), np.arange(start, stop))
+        with self.catalog.open(shard) as opened:
+            return [opened.read(sample) for sample in samples.tolist()]
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_catalog"}
+        return {name: value for name, value in vars(self).items() if name not in _DERIVED}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(upgrade_source(state))
 
     def __repr__(self) -> str:
         return f"DataSource({'::'.join(map(redact, self._patterns))!r})"
+
+
+def _checked_options(
+    cache_dir: str | os.PathLike[str] | None,
+    cache_size: int | str | None,
+    counts: Counts | os.PathLike[str],
+    timeout_s: float,
+    retries: int,
+) -> dict[str, Any]:
+    """Check the arguments, and make their paths absolute so that any process reads them alike."""
+    check_count("retries", retries, least=0)
+    if timeout_s <= 0:
+        raise ConfigError(f"timeout_s must be positive, not {timeout_s!r}.")
+    if isinstance(counts, str | os.PathLike):
+        counts = absolute(os.fspath(counts))
+    elif not isinstance(counts, bool | Mapping):
+        raise ConfigError(f"counts must be True, False, a file or a dict, not {counts!r}.")
+    return {
+        "cache_dir": None if cache_dir is None else absolute(os.fspath(cache_dir)),
+        "cache_size": None if cache_size is None else parse_size("cache_size", cache_size),
+        "counts": counts,
+        "timeout_s": timeout_s,
+        "retries": retries,
+    }

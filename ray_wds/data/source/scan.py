@@ -1,6 +1,6 @@
-"""Counts the samples of many shards in parallel. Each finished shard is kept, so it restarts."""
+"""Counts the samples of many shards in parallel. Each result is kept, so a scan can resume."""
 
-import dataclasses
+import functools
 import logging
 import sys
 import threading
@@ -9,10 +9,11 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 from ray_wds.base.fork_pool import WorkerPool, usable_cores
+from ray_wds.data.shards.access import access_to
+from ray_wds.data.shards.kept_offsets import KeptOffsets
 from ray_wds.data.shards.offsets import Summary
-from ray_wds.data.shards.opener import Opener
-from ray_wds.data.storage.fetcher import Fetcher
 from ray_wds.data.storage.locations import scheme
+from ray_wds.data.storage.storage import Storage
 
 log = logging.getLogger(__name__)
 
@@ -21,7 +22,7 @@ _WORTH_FORKING_S = 0.5
 _PROGRESS_EVERY_S = 5
 
 
-class Progress:
+class ScanProgress:
     """Says how far a scan is, once it has lasted long enough for anyone to wonder."""
 
     def __init__(self, total: int) -> None:
@@ -40,42 +41,47 @@ class Progress:
             sys.stderr.write(line + "\n")
 
 
-def scan(urls: Sequence[str], opener: Opener, progress: Progress) -> list[Summary]:
+def scan(urls: Sequence[str], storage: Storage, progress: ScanProgress) -> list[Summary]:
     found = {}
     local = [url for url in urls if not scheme(url)]
     remote = [url for url in urls if scheme(url)]
-    for part, summaries in ((local, _scan_local), (remote, _scan_remote)):
-        for url, summary in zip(part, summaries(part, opener), strict=True):
+    for part, scan_part in ((local, _scan_local), (remote, _scan_remote)):
+        for url, summary in zip(part, scan_part(part, storage), strict=True):
             found[url] = summary
             progress.advance()
     return [found[url] for url in urls]
 
 
-def _scan_local(urls: list[str], opener: Opener) -> Iterator[Summary]:
+def summarize(storage: Storage, url: str) -> Summary:
+    """Count a shard's samples, reading it only if no earlier scan has."""
+    summary = KeptOffsets(url, storage).summary()
+    if summary is not None:
+        return summary
+    with access_to(url, storage).offsets() as offsets:
+        return offsets.summary
+
+
+def _scan_local(urls: list[str], storage: Storage) -> Iterator[Summary]:
     """Parsing headers holds the GIL, so a scan that proves long moves to processes."""
     deadline, done = time.monotonic() + _WORTH_FORKING_S, 0
     while done < len(urls) and (time.monotonic() < deadline or len(urls) - done < 2):
-        yield opener.summarize(urls[done])
+        yield summarize(storage, urls[done])
         done += 1
-    if not (rest := urls[done:]):
+    rest = urls[done:]
+    if not rest:
         return
-    pool = WorkerPool(opener.summarize, min(max(2, usable_cores()), _THREADS, len(rest)))
+    processes = min(max(2, usable_cores()), _THREADS, len(rest))
+    pool = WorkerPool(functools.partial(summarize, storage), processes)
     try:
-        for url in rest[: pool.capacity]:
-            pool.send(url)
-        for following in range(pool.capacity, pool.capacity + len(rest)):
-            yield pool.receive()
-            if following < len(rest):
-                pool.send(rest[following])
+        yield from pool.map(rest)
     finally:
         pool.close()
 
 
-def _scan_remote(urls: list[str], opener: Opener) -> Iterator[Summary]:
+def _scan_remote(urls: list[str], storage: Storage) -> Iterator[Summary]:
     cancel = threading.Event()
-    fetcher = Fetcher(opener.fetcher.timeout_s, opener.fetcher.retries, cancel)
     with ThreadPoolExecutor(_THREADS, "ray_wds-scan") as pool:
         try:
-            yield from pool.map(dataclasses.replace(opener, fetcher=fetcher).summarize, urls)
+            yield from pool.map(functools.partial(summarize, storage.cancelled_by(cancel)), urls)
         finally:
             cancel.set()

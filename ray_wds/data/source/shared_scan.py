@@ -11,87 +11,106 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
+from ray_wds.data.shards.kept_offsets import KeptOffsets
 from ray_wds.data.shards.offsets import Summary
-from ray_wds.data.shards.opener import Opener
-from ray_wds.data.source.scan import Progress, scan
+from ray_wds.data.source.scan import ScanProgress, scan
 from ray_wds.data.storage.locations import digest
+from ray_wds.data.storage.storage import Storage
 
 _PARTS_PER_RANK = 4
 _PATIENCE_S = 1800  # after this a rank scans a missing part itself, in case its taker is gone
-# Other nodes need the offset index of a plain tar, and not only its count. Rank 0 holds the store.
-_MAX_INDEX_BYTES, _MAX_SHARED_BYTES = 4 << 20, 512 << 20
+# Offsets spare other nodes a scan of their own, but they all lie in the memory of rank 0.
+_MAX_OFFSETS_BYTES = 4 << 20  # of one shard
+_MAX_SHARED_BYTES = 512 << 20
 
-_forked = False
+_forked_from_job = False  # a forked child must not use its parent's socket to the store
 
 
 def _note_fork() -> None:
-    global _forked
-    _forked = _forked or _job() is not None  # the store's socket is the parent's
+    global _forked_from_job
+    if _distributed() is not None:
+        _forked_from_job = True
 
 
 os.register_at_fork(after_in_child=_note_fork)
 
 
-def scan_together(urls: Sequence[str], opener: Opener) -> list[Summary]:
-    progress = Progress(len(urls))
-    if _forked or (dist := _job()) is None or len(urls) < 2:
-        return scan(urls, opener, progress)
-    store = dist.group.WORLD.get_group_store()
-    name = digest("\n".join(urls))
-    # A later scan must see changed shards, and a restarted job must not wait for dead ranks.
-    # The count lives in the store, since a process may serve one job after another.
-    turn = store.add(f"ray_wds/{name}/rank{dist.get_rank()}", 1)
-    prefix = f"ray_wds/{name}/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{turn}"
+def scan_together(urls: Sequence[str], storage: Storage) -> list[Summary]:
+    progress = ScanProgress(len(urls))
+    dist = None if _forked_from_job else _distributed()
+    if dist is None or len(urls) < 2:
+        return scan(urls, storage, progress)
+    board = _Board(dist, digest("\n".join(urls)), storage)
     count = min(len(urls), _PARTS_PER_RANK * dist.get_world_size())
     parts = [urls[len(urls) * i // count : len(urls) * (i + 1) // count] for i in range(count)]
 
     found: dict[int, list[Summary]] = {}
-    while (taken := store.add(f"{prefix}/taken", 1) - 1) < count:
+    part = board.take_part()
+    while part < count:
         try:
-            found[taken] = scan(parts[taken], opener, progress)
-            _share_indexes(store, prefix, parts[taken], found[taken], opener)
+            found[part] = scan(parts[part], storage, progress)
+            board.post_offsets(parts[part])
         finally:  # after a failure the others scan the part too, and meet the error themselves
-            rows = [(summary.version.decode(), *summary[1:]) for summary in found.get(taken, [])]
-            store.set(f"{prefix}/{taken}", json.dumps(rows))
-    for i, part in enumerate(parts):
-        if i not in found:
-            found[i] = _collect(store, prefix, i, part, opener) or scan(part, opener, Progress(0))
-            progress.advance(len(part))
-    return [summary for i in range(count) for summary in found[i]]
+            board.post_summaries(part, found.get(part, []))
+        part = board.take_part()
+    for part, part_urls in enumerate(parts):
+        if part not in found:
+            collected = board.collect(part, part_urls)
+            found[part] = collected or scan(part_urls, storage, ScanProgress(0))
+            progress.advance(len(part_urls))
+    return [summary for part in range(count) for summary in found[part]]
 
 
-def _job() -> Any:
+def _distributed() -> Any:
+    """Return torch.distributed if a job of several ranks is running, without importing torch."""
     dist = sys.modules.get("torch.distributed")
     active = dist and dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
     return dist if active else None
 
 
-def _share_indexes(
-    store: Any, prefix: str, urls: Sequence[str], summaries: list[Summary], opener: Opener
-) -> None:
-    for url, summary in zip(urls, summaries, strict=True):
-        if (
-            summary.in_place
-            and summary.index_bytes <= _MAX_INDEX_BYTES
-            and store.add("ray_wds/shared_bytes", summary.index_bytes) <= _MAX_SHARED_BYTES
-        ):
-            store.set(f"{prefix}/{digest(url)}", opener.stored_index(url))
+class _Board:
+    """The keys in the job's store under which the ranks share one scan."""
 
+    def __init__(self, dist: Any, scan_name: str, storage: Storage) -> None:
+        self._store = dist.group.WORLD.get_group_store()
+        self._storage = storage
+        # A later scan must see changed shards, and a restarted job must not wait for dead ranks.
+        # So each scan gets new keys. The store counts them, as a process may serve several jobs.
+        turn = self._store.add(f"ray_wds/{scan_name}/rank{dist.get_rank()}", 1)
+        restarts = os.environ.get("TORCHELASTIC_RESTART_COUNT", 0)
+        self._prefix = f"ray_wds/{scan_name}/{restarts}/{turn}"
 
-def _collect(
-    store: Any, prefix: str, part: int, urls: Sequence[str], opener: Opener
-) -> list[Summary]:
-    deadline = time.monotonic() + _PATIENCE_S
-    while not store.check([f"{prefix}/{part}"]):
-        if time.monotonic() > deadline:
-            return []
-        time.sleep(0.02)
-    rows = json.loads(store.get(f"{prefix}/{part}"))
-    summaries = [Summary(version.encode(), *rest) for version, *rest in rows]
-    for url, summary in zip(urls, summaries, strict=False):
-        key = f"{prefix}/{digest(url)}"
-        if not summary.in_place:
-            opener.keep_count(url, summary)
-        elif opener.recall(url) is None and store.check([key]):
-            opener.keep_index(url, store.get(key))
-    return summaries
+    def take_part(self) -> int:
+        """Return the number of a part that no other rank has taken."""
+        return int(self._store.add(f"{self._prefix}/taken", 1)) - 1
+
+    def post_offsets(self, urls: Sequence[str]) -> None:
+        for url in urls:
+            offsets = KeptOffsets(url, self._storage).open(self._storage.stat(url))
+            if offsets is None:
+                continue
+            with offsets:
+                size = offsets.summary.offsets_bytes
+                if size > _MAX_OFFSETS_BYTES:
+                    continue
+                if self._store.add("ray_wds/shared_bytes", size) <= _MAX_SHARED_BYTES:
+                    self._store.set(f"{self._prefix}/{digest(url)}", offsets.table())
+
+    def post_summaries(self, part: int, summaries: list[Summary]) -> None:
+        rows = [(summary.version.decode(), *summary[1:]) for summary in summaries]
+        self._store.set(f"{self._prefix}/{part}", json.dumps(rows))
+
+    def collect(self, part: int, urls: Sequence[str]) -> list[Summary]:
+        """Wait for another rank's part and keep it. The list is empty if that rank failed."""
+        deadline = time.monotonic() + _PATIENCE_S
+        while not self._store.check([f"{self._prefix}/{part}"]):
+            if time.monotonic() > deadline:
+                return []
+            time.sleep(0.02)
+        rows = json.loads(self._store.get(f"{self._prefix}/{part}"))
+        summaries = [Summary(version.encode(), *rest) for version, *rest in rows]
+        for url, summary in zip(urls, summaries, strict=False):
+            kept, key = KeptOffsets(url, self._storage), f"{self._prefix}/{digest(url)}"
+            if not kept.holds(summary.version):
+                kept.keep(summary, self._store.get(key) if self._store.check([key]) else b"")
+        return summaries

@@ -14,7 +14,8 @@ from ray_wds.base.errors import ConfigError, SampleError, check_count
 from ray_wds.base.permutation import derive, permute
 from ray_wds.base.sizes import parse_size
 from ray_wds.data.shards.shard import Sample
-from ray_wds.data.source.count_files import INDEX_NAME, write_wids
+from ray_wds.data.source.count_files import INDEX_NAME
+from ray_wds.data.source.index_writer import write_index
 from ray_wds.data.storage.locations import scheme
 from ray_wds.data.storage.patterns import absolute
 
@@ -62,7 +63,8 @@ def pack(
             path = os.path.join(folder, os.path.basename(draft))
             os.replace(draft, path)
             shards.append((path, count, os.path.getsize(path)))
-    write_wids(index, shards, name=prefix, **({"classes": list(classes)} if classes else {}))
+    named = {"classes": list(classes)} if classes else {}
+    write_index(index, shards, name=prefix, **named)
     return [path for path, _, _ in shards]
 
 
@@ -86,7 +88,8 @@ def _encoded(samples: Iterable[Mapping[str, Any]]) -> Iterator[Sample]:
         fields = {field: value for field, value in sample.items() if not field.startswith("__")}
         if not fields or len({field.lower() for field in fields}) < len(fields):
             raise SampleError(f"Sample {key} has no fields, or two that differ only in case.")
-        if odd := [field for field in fields if field[:1] in ("", "_") or "/" in field]:
+        odd = [field for field in fields if field[:1] in ("", "_") or "/" in field]
+        if odd:
             raise SampleError(f"Sample {key} has a field {odd[0]!r}, which is not an extension.")
         try:
             yield {"__key__": key, **encode(fields)}

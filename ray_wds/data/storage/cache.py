@@ -1,12 +1,13 @@
-"""The node's cache of fetched and unpacked shards, shared by processes through file locks.
+"""The node's cache of fetched and decompressed shards, shared by processes through file locks.
 
     shards/KEY.part    being written: locked by its writer, and as long as the room it reserved
     shards/KEY.tar     whole: its readers hold a shared lock, and it is never evicted under them
     shards/KEY.claim   locked, shared, by loaders that will read the shard soon
-    index/AB/KEY       the index of a local shard, or the count of a fetched one
+    index/AB/KEY       the offsets of a shard that was scanned
 
-Readers let go after each batch, and nobody waits for room while holding any, so no wait lasts for
-ever. A claim may be held for long, so it yields when a shard that is needed now has no other room.
+No wait lasts for ever, because readers close their entries after each batch, and nobody waits for
+room while holding any. A claim may be held for long. So an "urgent" request, for a shard that a
+batch needs now, evicts claimed entries if it finds no other room.
 """
 
 import contextlib
@@ -24,6 +25,7 @@ from ray_wds.base.sizes import format_size
 
 DEFAULT_SHARE = 0.5  # of the disk's free space, counting the cache itself as free
 _POLL_S = 0.05
+_LARGE_DRAFT_BYTES = 16 << 20
 
 
 class NoRoom(Exception):
@@ -38,6 +40,8 @@ class Cancelled(Exception):
 
 
 class Cache:
+    """One process's view of the cache folder. `size` bounds the shards in it."""
+
     def __init__(self, folder: str | None, size: int | None) -> None:
         folder = folder or os.environ.get("RAY_WDS_CACHE") or platformdirs.user_cache_dir("ray_wds")
         self.folder = os.path.abspath(os.path.expanduser(folder))
@@ -48,23 +52,23 @@ class Cache:
         """Return the most bytes that shards may take."""
         if self._size is not None:
             return self._size
-        with self._locked():
+        with self.locked():
             return self._limit(sum(stat.st_size for stat in self._contents().values()))
 
-    def index_path(self, key: str) -> str:
+    def offsets_path(self, key: str) -> str:
         return f"{self.folder}/index/{key[:2]}/{key}"
 
     @contextlib.contextmanager
-    def writing_index(self, key: str) -> Iterator[None]:
-        """Hold the lock under which `write_index` may be called, so that one process scans."""
-        folder = os.path.dirname(self.index_path(key))
+    def writing_offsets(self, key: str) -> Iterator[None]:
+        """Hold the lock under which `write_offsets` may be called, so that one process scans."""
+        folder = os.path.dirname(self.offsets_path(key))
         os.makedirs(folder, exist_ok=True)
         with exclusive(f"{folder}/lock"):
             yield
 
-    def write_index(self, key: str, data: bytes) -> None:
-        path = self.index_path(key)
-        draft = f"{os.path.dirname(path)}/draft"  # one name, so that a kill leaves no litter
+    def write_offsets(self, key: str, data: bytes) -> None:
+        path = self.offsets_path(key)
+        draft = f"{os.path.dirname(path)}/draft"  # the next writer replaces what a kill left
         with open(draft, "wb") as file:
             file.write(data)
         os.replace(draft, path)
@@ -97,15 +101,16 @@ class Cache:
     ) -> "Handle | Draft":
         """Open an entry, waiting for whoever writes it, or else begin it with `size` bytes."""
         while True:
-            if entry := self.open(key):
+            entry = self.open(key)
+            if entry is not None:
                 return entry
-            with self._locked():
+            with self.locked():
                 path = f"{self._shards}/{key}.part"
                 if self.holds(key):
                     continue
                 if not _is_held(path):
                     try:
-                        self._make_room(size, urgent)
+                        self.make_room(size, urgent)
                         return Draft(self, path, size, urgent)
                     except NoRoom:
                         if not urgent:
@@ -115,16 +120,17 @@ class Cache:
 
     def discard(self, key: str) -> None:
         """Remove a damaged entry."""
-        with self._locked():
+        with self.locked():
             _remove(f"{self._shards}/{key}.tar")
 
     def evict_unwanted(self) -> bool:
         """Remove all that nobody reads or claims, for a full disk. Return whether any went."""
-        with self._locked():
+        with self.locked():
             idle = [path for path in self._contents() if not _is_held(_claim_of(path))]
             return sum(map(_evict, idle)) > 0
 
-    def _locked(self) -> contextlib.AbstractContextManager[None]:
+    def locked(self) -> contextlib.AbstractContextManager[None]:
+        """Hold the lock under which entries are begun, published and removed."""
         os.makedirs(self._shards, exist_ok=True)
         return exclusive(f"{self._shards}/lock")
 
@@ -142,7 +148,7 @@ class Cache:
     def _limit(self, used: int) -> int:
         return self._size or int(DEFAULT_SHARE * (shutil.disk_usage(self.folder).free + used))
 
-    def _make_room(self, size: int, urgent: bool, already: int = 0) -> None:
+    def make_room(self, size: int, urgent: bool, already: int = 0) -> None:
         """Evict until a draft that has `already` bytes can have `size`. Needs the cache's lock."""
         contents = self._contents()
         used = sum(stat.st_size for stat in contents.values())
@@ -163,8 +169,8 @@ class Cache:
                 claimed.append(path)
             elif _evict(path):
                 excess -= contents[path].st_size
-        for path in claimed if urgent else ():
-            if excess > 0 and _evict(path):
+        for path in claimed:
+            if urgent and excess > 0 and _evict(path):
                 excess -= contents[path].st_size
                 warnings.warn(
                     f"The cache in {self.folder} is too small for the loaders that share it, so "
@@ -186,7 +192,8 @@ class Draft:
         self.size = 0
 
     def write(self, data: bytes) -> None:
-        if (needed := self.size + len(data)) > self._reserved:
+        needed = self.size + len(data)
+        if needed > self._reserved:
             self._grow(needed)
         view = memoryview(data)
         while view:
@@ -199,7 +206,7 @@ class Draft:
         os.ftruncate(self.handle.fd, self.size)
         os.fsync(self.handle.fd)
         path = self.handle.path.removesuffix(".part") + ".tar"
-        with self._cache._locked():
+        with self._cache.locked():
             os.replace(self.handle.path, path)
             self.handle.lock(shared=True)
         return self.handle
@@ -209,13 +216,14 @@ class Draft:
         self.handle.close()
 
     def _grow(self, needed: int) -> None:
-        with self._cache._locked():
-            try:  # grow in strides where there is room to spare, since each takes the lock
-                size = needed + (needed // 4 if needed > 1 << 24 else 0)
-                self._cache._make_room(size, urgent=False, already=self._reserved)
+        with self._cache.locked():
+            # Growing takes the lock, so a large draft grows ahead where there is room to spare.
+            size = needed + needed // 4 if needed > _LARGE_DRAFT_BYTES else needed
+            try:
+                self._cache.make_room(size, urgent=False, already=self._reserved)
             except (NoRoom, ConfigError):
                 size = needed
-                self._cache._make_room(size, self._urgent, already=self._reserved)
+                self._cache.make_room(size, self._urgent, already=self._reserved)
             os.ftruncate(self.handle.fd, size)
         self._reserved = size
 

@@ -1,4 +1,4 @@
-"""What kind of place a shard's location names, and how to show it without its secrets."""
+"""What kind of store a shard's location names, and how to show it without its secrets."""
 
 import hashlib
 import re
@@ -14,14 +14,14 @@ _HTTP_QUERY = re.compile(r"(https?://[^\s?]*)\?(?:(?!::)\S)*")
 _SHARD_NAME = re.compile(r"\.(tar|tgz|tbz2?|txz|tzst)\b")
 
 
-def scheme(url: str) -> str:
-    """Return "pipe", a URL's scheme, or "" for a local path."""
+def scheme(url: str) -> str | None:
+    """Return "pipe" or a URL's scheme, or None for a local path."""
     if url.startswith("/"):
-        return ""
+        return None
     if url.startswith(PIPE):
         return "pipe"
     match = _SCHEME.match(url)
-    return match[1].lower() if match else ""
+    return match[1].lower() if match else None
 
 
 def redact(url: str) -> str:

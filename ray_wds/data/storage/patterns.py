@@ -16,6 +16,7 @@ from ray_wds.data.storage.locations import redact, scheme, split_query
 Shards = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 
 COMPRESSED_SUFFIXES = (".gz", ".tgz", ".bz2", ".tbz2", ".xz", ".txz", ".zst", ".zstd", ".tzst")
+_MOST_NAMES_CHECKED = 1000
 _SHARD_FILE = re.compile(r"\.(tar(\.(gz|bz2|xz|zstd?))?|tgz|tbz2|txz|tzst)$", re.IGNORECASE)
 _SEPARATOR = re.compile(r"::(?![^\[\]]*\])")  # not the one in [::1]
 _CHAIN_LINK = re.compile(r"(simple|file|block)cache|cached|(zip|tar|libarchive)://.*")
@@ -55,13 +56,14 @@ def expand(pattern: str, fetcher: Fetcher) -> list[str]:
     """List the shards of one absolute pattern. Only globs and folders touch the storage."""
     literal = not scheme(pattern) and os.path.exists(pattern)
     names = [pattern] if literal else _expand_braces(pattern)
-    # A numbered range names files, and asking after a million of them would take minutes.
-    if len(names) > 1000 and not _has_wildcard(pattern):
+    # A long range names files, not folders. Checking that for a million would take minutes.
+    if len(names) > _MOST_NAMES_CHECKED and not _has_wildcard(pattern):
         return names
     return [url for name in names for url in _list(name, fetcher)]
 
 
 def _split(text: str) -> list[str]:
+    """Split a list at "::", but keep together what fsspec chains that way."""
     parts: list[str] = []
     chain = ""
     for part in _SEPARATOR.split(text):
@@ -83,12 +85,14 @@ def _variable(match: re.Match[str]) -> str:
 def _expand_braces(pattern: str) -> list[str]:
     if "{" not in pattern:
         return [pattern]
-    if (count := _count_names(pattern)) > MAX_SHARDS:
+    count = _count_names(pattern)
+    if count > MAX_SHARDS:
         raise ConfigError(
             f"{redact(pattern)} names {count:,} shards, over the limit of {MAX_SHARDS:,}. "
             "Check the ends of its ranges."
         )
-    if plain := _ONE_RANGE.fullmatch(pattern):  # seconds quicker for a million shards
+    plain = _ONE_RANGE.fullmatch(pattern)
+    if plain:  # for a million shards, this is seconds quicker than braceexpand
         head, first, last, tail = plain.groups()
         if len(first) == len(last) and first <= last:
             numbers = map(str, range(int(first), int(last) + 1))
@@ -100,7 +104,10 @@ def _expand_braces(pattern: str) -> list[str]:
 
 
 def _count_names(pattern: str) -> int:
-    """Count a pattern's names without making them, by folding each group into a marked number."""
+    """Count a pattern's names without making them.
+
+    Each group in braces, the innermost first, is replaced by its number of names between two NULs.
+    """
 
     def product(text: str) -> int:
         total = 1
@@ -109,7 +116,8 @@ def _count_names(pattern: str) -> int:
         return total
 
     def fold(group: re.Match[str]) -> str:
-        if span := _RANGE.fullmatch(group[1]):
+        span = _RANGE.fullmatch(group[1])
+        if span:
             first, last = (ord(end) if end.isalpha() else int(end) for end in span.group(1, 2))
             return f"\0{abs(last - first) // max(1, int(span[3] or 1)) + 1}\0"
         return f"\0{sum(map(product, group[1].split(',')))}\0"
@@ -159,7 +167,7 @@ def _is_folder(name: str, fetcher: Fetcher) -> bool:
         return False
     from ray_wds.data.storage.stores.object_store import ObjectStore
 
-    return fetcher.attempt(name, ObjectStore(name, fetcher.timeout_s).is_folder)
+    return fetcher.retry(name, ObjectStore(name, fetcher.timeout_s).is_folder)
 
 
 def _is_shard(url: str) -> bool:
@@ -171,4 +179,4 @@ def _glob(pattern: str, fetcher: Fetcher) -> list[str]:
         return [path for path in glob.glob(pattern, recursive=True) if os.path.isfile(path)]
     from ray_wds.data.storage.stores.object_store import ObjectStore
 
-    return fetcher.attempt(pattern, ObjectStore(pattern, fetcher.timeout_s).glob)
+    return fetcher.retry(pattern, ObjectStore(pattern, fetcher.timeout_s).glob)

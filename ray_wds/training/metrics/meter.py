@@ -1,4 +1,4 @@
-"""The running metrics of training: the epoch's loss and accuracy, speed, and waiting for data."""
+"""The running metrics of training: the epoch's means, speed, and waiting for data."""
 
 import logging
 import math
@@ -7,7 +7,8 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from ray_wds.training.group import Group
-from ray_wds.training.step.objective import Tally, means
+from ray_wds.training.metrics.tally import Tally, Totals
+from ray_wds.training.step.objective import BatchResult
 
 log = logging.getLogger(__name__)
 
@@ -15,28 +16,35 @@ _ADVISE_AFTER_S = 3  # of training, so that starting up does not count as waitin
 
 
 class Meter:
-    """Each rank adds to its own `tally`, and `gather` folds those into totals that all share."""
+    """Each rank records its own steps, and `gather` folds them into totals that all ranks share."""
 
     def __init__(self, group: Group, loader_workers: int) -> None:
+        self.tally = Tally(group.device)  # of this rank, since the last gathering
         self._group, self._loader_workers = group, loader_workers
-        self.tally = Tally(group.device)
-        self.skipped = 0  # by this rank, since the last gathering
-        self._epoch = [0.0] * 4
+        self._samples = self._skipped = 0  # likewise
+        self._since, self._waited = time.perf_counter(), 0.0
+        self._epoch = Totals()
         self._skipped_in_all = 0
         self._speed = {"samples_per_s": 0.0, "data_wait": 0.0}
-        self._since, self._waited = time.perf_counter(), 0.0
-        self._all_seconds = self._all_waited = 0.0
-        self._advised = False
+        self._seconds_in_all = self._waited_in_all = 0.0
+        self._has_advised = False
 
     def timed(self, batches: Iterable[Any]) -> Iterator[Any]:
+        """Pass batches through, and record how long each was waited for."""
         start = time.perf_counter()
         for batch in batches:
             self._waited += time.perf_counter() - start
             yield batch
             start = time.perf_counter()
 
+    def record(self, results: list[BatchResult], samples: int, skipped: int) -> None:
+        for result in results:
+            self.tally.add(result)
+        self._samples += samples
+        self._skipped += skipped
+
     def begin_epoch(self) -> None:
-        self._epoch = [0.0] * 4
+        self._epoch = Totals()
 
     def restart_clock(self) -> None:
         """Leave what just happened, such as validation, out of the speed."""
@@ -44,47 +52,52 @@ class Meter:
 
     def gather(self) -> dict[str, float]:
         """Return the metrics over all ranks. Every rank must call this at the same step."""
-        tally, ranks = self.tally, self._group.size
-        *sums, skipped, seconds, waited = self._group.totals(
-            tally.sums,
-            tally.samples,
-            tally.classified,
-            self.skipped,
-            time.perf_counter() - self._since,
-            self._waited,
+        group = self._group
+        self._epoch.add(self.tally.over_ranks(group))
+        recent = group.sum_by_name(
+            {
+                "samples": self._samples,
+                "skipped": self._skipped,
+                "seconds": time.perf_counter() - self._since,
+                "waited": self._waited,
+            }
         )
-        self._epoch = [total + more for total, more in zip(self._epoch, sums, strict=True)]
-        self._skipped_in_all += int(skipped)
-        if sums[2]:
+        self._skipped_in_all += int(recent["skipped"])
+        if recent["samples"]:
+            seconds, waited = recent["seconds"] / group.size, recent["waited"] / group.size
             self._speed = {
-                "samples_per_s": sums[2] * ranks / seconds,
+                "samples_per_s": recent["samples"] / seconds,
                 "data_wait": waited / seconds,
             }
-            self._advise(seconds / ranks, waited / ranks)
-        self.tally, self.skipped = Tally(self._group.device), 0
+            self._advise(seconds, waited)
+        self.tally = Tally(group.device)
+        self._samples = self._skipped = 0
         self.restart_clock()
-        return (
-            means("train", *self._epoch) | self._speed | {"skipped_samples": self._skipped_in_all}
-        )
+        return self._epoch.means("train") | self._speed | {"skipped_samples": self._skipped_in_all}
 
     @property
     def is_finite(self) -> bool:
-        return math.isfinite(self._epoch[0])
+        return math.isfinite(self._epoch.sums.get("loss", 0.0))
 
     def state_dict(self) -> dict[str, Any]:
-        return {"epoch": self._epoch, "skipped": self._skipped_in_all, "speed": self._speed}
+        """In format 1, "epoch" lists the sums of loss and accuracy, and then their counts."""
+        totals = (self._epoch.sums, self._epoch.counts)
+        epoch = [values.get(name, 0.0) for values in totals for name in ("loss", "acc")]
+        return {"epoch": epoch, "skipped": self._skipped_in_all, "speed": self._speed}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._epoch, self._skipped_in_all = state["epoch"], state["skipped"]
-        self._speed = state["speed"]
+        loss, acc, loss_count, acc_count = state["epoch"]
+        self._epoch = Totals({"loss": loss, "acc": acc}, {"loss": loss_count, "acc": acc_count})
+        self._skipped_in_all, self._speed = state["skipped"], state["speed"]
 
     def _advise(self, seconds: float, waited: float) -> None:
-        self._all_seconds += seconds
-        self._all_waited += waited
-        share = self._all_waited / self._all_seconds
-        if self._advised or self._all_seconds < _ADVISE_AFTER_S or share <= 0.5:
+        """Say once if training mostly waits for data."""
+        self._seconds_in_all += seconds
+        self._waited_in_all += waited
+        share = self._waited_in_all / self._seconds_in_all
+        if self._has_advised or self._seconds_in_all < _ADVISE_AFTER_S or share <= 0.5:
             return
-        self._advised = True
+        self._has_advised = True
         if self._group.rank == 0:
             log.warning(
                 "Training waits for data %.0f%% of the time. If cores are free, raise "

@@ -19,6 +19,8 @@ Values = dict[str, Any]
 
 @dataclass(frozen=True, kw_only=True)
 class RunInfo:
+    """What a built-in tracker is told about its run."""
+
     name: str
     id: str  # stays the same when the run resumes
     folder: str
@@ -26,6 +28,8 @@ class RunInfo:
 
 
 class JsonLines:
+    """Writes metrics.jsonl and config.json into the run's folder."""
+
     def __init__(self, run: RunInfo) -> None:
         self._folder = Path(run.folder)
         self._path = self._folder / "metrics.jsonl"
@@ -51,6 +55,8 @@ def _logged_step(line: str) -> float:
 
 
 class TensorBoard:
+    """Writes TensorBoard's event files into the run's folder."""
+
     def __init__(self, run: RunInfo) -> None:
         from tensorboardX import SummaryWriter
 
@@ -72,6 +78,8 @@ class TensorBoard:
 
 
 class MLflow:
+    """Logs to the MLflow run that is tagged with our run's id."""
+
     def __init__(self, run: RunInfo) -> None:
         from mlflow import MlflowClient
 
@@ -103,6 +111,8 @@ class MLflow:
 
 
 class WeightsAndBiases:
+    """Logs to the Weights & Biases run that has our run's id."""
+
     def __init__(self, run: RunInfo) -> None:
         import wandb
 
@@ -119,7 +129,7 @@ class WeightsAndBiases:
 
 
 class Neptune:
-    """Offline only, since the hosted service has closed."""
+    """Writes Neptune's files, offline only, since its hosted service has closed."""
 
     def __init__(self, run: RunInfo) -> None:
         import neptune

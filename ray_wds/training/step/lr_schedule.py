@@ -1,34 +1,43 @@
-"""The learning rate, as a function of the config and the samples seen. It keeps no state."""
+"""The learning rate, as a function of how far a run is. It keeps no state."""
 
 import math
-
-from ray_wds.training.config import TrainConfig
-
-
-def planned_epochs(config: TrainConfig) -> float:
-    return config.epochs or (math.inf if config.max_steps else 1)
+from collections.abc import Sequence
+from dataclasses import dataclass
 
 
-def lr_factor(
-    config: TrainConfig, step: int, samples_seen: int, global_batch: int, epoch_samples: int
-) -> float:
-    """Return the share of the peak rate for the step that follows `step` and `samples_seen`.
+@dataclass(frozen=True, kw_only=True)
+class LrSchedule:
+    """Linear warm-up, and then a constant rate, a cosine, or steps down at milestones.
 
-    Where a length is set in steps, it stays that many steps when the batch size has changed.
+    Progress is measured in samples, so the schedule survives a change of batch size. A length that
+    is set in steps, by `max_steps` or `fixed_steps_per_epoch`, stays that many steps.
     """
-    if config.steps_per_epoch:
-        samples_seen = step * global_batch
-    warmup = config.warmup_epochs * epoch_samples
-    if samples_seen < warmup:
-        return min(1.0, (samples_seen + global_batch) / warmup)
-    steps_left = (config.max_steps or math.inf) - step
-    total = min(planned_epochs(config) * epoch_samples, samples_seen + steps_left * global_batch)
-    if config.lr_schedule == "cosine":
-        done = min(1.0, (samples_seen - warmup) / max(1, total - warmup))
-        return (1 + math.cos(math.pi * done)) / 2
-    if config.lr_schedule == "multistep":
-        named = [epochs * epoch_samples for epochs in config.lr_milestones or ()]
-        return config.lr_gamma ** sum(
-            samples_seen >= at for at in named or (total / 2, total * 3 / 4)
-        )
-    return 1.0
+
+    kind: str
+    warmup_epochs: float = 0
+    milestones: Sequence[float] | None = None  # in epochs
+    gamma: float = 0.1
+    epochs: float = math.inf
+    max_steps: int | None = None
+    fixed_steps_per_epoch: bool = False
+    global_batch: int
+    samples_per_epoch: int
+
+    def factor(self, step: int, samples_seen: int) -> float:
+        """Return the share of the peak rate for the step that follows these."""
+        if self.fixed_steps_per_epoch:
+            samples_seen = step * self.global_batch
+        warmup = self.warmup_epochs * self.samples_per_epoch
+        if samples_seen < warmup:
+            return min(1.0, (samples_seen + self.global_batch) / warmup)
+        samples_left = ((self.max_steps or math.inf) - step) * self.global_batch
+        total = min(self.epochs * self.samples_per_epoch, samples_seen + samples_left)
+        if self.kind == "cosine":
+            done = min(1.0, (samples_seen - warmup) / max(1, total - warmup))
+            return (1 + math.cos(math.pi * done)) / 2
+        if self.kind == "multistep":
+            milestones = [total / 2, total * 3 / 4]
+            if self.milestones:
+                milestones = [epochs * self.samples_per_epoch for epochs in self.milestones]
+            return self.gamma ** sum(samples_seen >= milestone for milestone in milestones)
+        return 1.0

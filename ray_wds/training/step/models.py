@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.nn.modules.batchnorm import _BatchNorm
 
 from ray_wds.base.errors import ConfigError, unknown
 from ray_wds.training.named import resolve
@@ -61,6 +62,10 @@ def build_model(model: str | Callable[..., nn.Module], num_classes: int) -> nn.M
     if not isinstance(built, nn.Module):
         raise ConfigError(f"The model's factory returned a {type(built).__name__}, not a module.")
     return built
+
+
+def has_batch_norm(model: nn.Module) -> bool:
+    return any(isinstance(module, _BatchNorm) for module in model.modules())
 
 
 def find_factory(model: Any) -> Callable[..., nn.Module]:

@@ -9,33 +9,53 @@ Box = tuple[int, int, int, int]  # top, left, height, width
 
 
 class EncodedImage:
-    """Takes the fast decoders where they apply, and Pillow for everything odd or damaged."""
+    """Takes the fast decoders where they apply, and Pillow for everything odd or damaged.
 
-    __slots__ = ("_data", "_header", "_pixels", "height", "width")
+    Making one reads at most a header. A bad image raises ValueError when it is measured or decoded.
+    """
+
+    __slots__ = ("_data", "_decoded_for_size", "_header")
 
     def __init__(self, data: bytes) -> None:
         self._data = data
         self._header = jpeg.read_header(data) if data.startswith(b"\xff\xd8") else None
+        self._decoded_for_size: np.ndarray | None = None
+
+    def size(self) -> tuple[int, int]:
+        """Return the upright height and width. Only an ordinary JPEG's header tells them."""
         if self._header:
-            self.height, self.width, _ = self._header
-            check_pixels(self.width, self.height)
-        else:
-            plain = png.decode_plain(data) if data.startswith(png.SIGNATURE) else None
-            self._pixels = np.asarray(open_rgb(data)) if plain is None else plain
-            self.height, self.width, _ = self._pixels.shape
+            check_pixels(self._header.width, self._header.height)
+            return self._header.height, self._header.width
+        self._decoded_for_size = self._decode_other()
+        return self._decoded_for_size.shape[0], self._decoded_for_size.shape[1]
 
     def pixels(self, box: Box | None = None) -> np.ndarray:
         """Return the image, or a box of it, as height x width x channels bytes.
 
         After red, green and blue there may be a byte of padding, with which resizing is faster.
         """
-        top, left, rows, columns = box or (0, 0, self.height, self.width)
-        if not self._header:
-            whole: np.ndarray | None = self._pixels
-        elif box and (region := turbojpeg.decode_box(self._data, self._header, box)) is not None:
+        if box is None:
+            return self._decode_rows(self.size()[0]) if self._header else self._decode_other()
+        top, left, rows, columns = box
+        if self._header is None:
+            return self._decode_other()[top : top + rows, left : left + columns]
+        region = turbojpeg.decode_box(self._data, self._header, box)
+        if region is not None:
             return region
-        else:
-            whole = jpeg.decode_rows(self._data, self._header, top + rows)
-        if whole is None:
-            whole = np.asarray(open_rgb(self._data))
-        return whole[top : top + rows, left : left + columns] if box else whole
+        return self._decode_rows(top + rows)[top : top + rows, left : left + columns]
+
+    def _decode_rows(self, rows: int) -> np.ndarray:
+        assert self._header is not None
+        pixels = jpeg.decode_rows(self._data, self._header, rows)
+        return np.asarray(open_rgb(self._data)) if pixels is None else pixels
+
+    def _decode_other(self) -> np.ndarray:
+        """Decode anything but an ordinary JPEG.
+
+        What `size` decoded is handed over and not kept, so that a batch of large images never lies
+        decoded all at once.
+        """
+        pixels, self._decoded_for_size = self._decoded_for_size, None
+        if pixels is None and self._data.startswith(png.SIGNATURE):
+            pixels = png.decode_plain(self._data)
+        return np.asarray(open_rgb(self._data)) if pixels is None else pixels

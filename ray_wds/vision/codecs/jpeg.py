@@ -14,16 +14,19 @@ _ONLY_UNREAD_ROWS = re.compile(r"Corrupt JPEG data: \d+ extraneous bytes before 
 
 
 class Header(NamedTuple):
+    """What the segments before a JPEG's first scan say."""
+
     height: int
     width: int
-    height_at: int  # where the height is stored, or 0 if the image cannot be decoded in part
+    height_at: int | None  # where the height is stored, if the image can be decoded in part
 
 
 def read_header(data: bytes) -> Header | None:
     """Return the size of an upright grey or colour JPEG, or None if Pillow should judge it."""
-    at, frame, restarts = 2, 0, False
+    at, frame, restarts = 2, None, False
     try:
-        while data[at] == 0xFF and (marker := data[at + 1]) != _START_OF_SCAN:
+        while data[at] == 0xFF and data[at + 1] != _START_OF_SCAN:
+            marker = data[at + 1]
             end = at + 2 + (data[at + 2] << 8 | data[at + 3])
             if marker in _BASELINE or marker == _PROGRESSIVE:
                 frame = at
@@ -32,13 +35,16 @@ def read_header(data: bytes) -> Header | None:
             elif marker == _APP1 and _may_be_turned(data[at + 4 : end]):
                 return None
             at = end
-        if not frame or data[at] != 0xFF or data[frame + 4] != 8 or data[frame + 9] not in (1, 3):
+        if frame is None or data[at] != 0xFF:
             return None
+        bits, channels = data[frame + 4], data[frame + 9]
     except IndexError:
         return None
     height, width = (int.from_bytes(data[i : i + 2]) for i in (frame + 5, frame + 7))
+    if bits != 8 or channels not in (1, 3) or not height or not width:
+        return None
     whole_only = restarts or data[frame + 1] == _PROGRESSIVE
-    return Header(height, width, 0 if whole_only else frame + 5) if height and width else None
+    return Header(height, width, None if whole_only else frame + 5)
 
 
 def decode_rows(data: bytes, header: Header, rows: int) -> np.ndarray | None:

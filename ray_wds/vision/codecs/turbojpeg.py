@@ -17,6 +17,8 @@ _MARGIN = 2  # colour is interpolated from neighbouring pixels
 
 
 class _Region(ctypes.Structure):
+    """The library's `tjregion`."""
+
     _fields_ = tuple((name, ctypes.c_int) for name in "xywh")
 
 
@@ -29,31 +31,24 @@ def library() -> ctypes.CDLL | None:
     file = "libturbojpeg.0.dylib" if sys.platform == "darwin" else "libturbojpeg.so.0"
     for path in [named] if named else [f"{sys.base_prefix}/lib/{file}", file]:
         with contextlib.suppress(OSError, AttributeError):
-            found, pointer, size, number = (
-                ctypes.CDLL(path),
-                ctypes.c_void_p,
-                ctypes.c_size_t,
-                ctypes.c_int,
-            )
-            found.tj3Init.restype = pointer
-            found.tj3Destroy.argtypes = [pointer]
-            found.tj3Set.argtypes = [pointer, number, number]
-            found.tj3DecompressHeader.argtypes = [pointer, ctypes.c_char_p, size]
-            found.tj3SetCroppingRegion.argtypes = [pointer, _Region]
-            found.tj3Decompress8.argtypes = [
-                pointer,
-                ctypes.c_char_p,
-                size,
-                pointer,
-                number,
-                number,
-            ]
-            return found
+            return _with_signatures(ctypes.CDLL(path))
     if named:
         warnings.warn(
             f"RAY_WDS_TURBOJPEG={named} is not libturbojpeg 3, and is not used.", stacklevel=1
         )
     return None
+
+
+def _with_signatures(turbo: ctypes.CDLL) -> ctypes.CDLL:
+    """Declare the functions that we call. An older library lacks them, and raises."""
+    pointer, data, size, number = ctypes.c_void_p, ctypes.c_char_p, ctypes.c_size_t, ctypes.c_int
+    turbo.tj3Init.restype = pointer
+    turbo.tj3Destroy.argtypes = [pointer]
+    turbo.tj3Set.argtypes = [pointer, number, number]
+    turbo.tj3DecompressHeader.argtypes = [pointer, data, size]
+    turbo.tj3SetCroppingRegion.argtypes = [pointer, _Region]
+    turbo.tj3Decompress8.argtypes = [pointer, data, size, pointer, number, number]
+    return turbo
 
 
 def decode_box(data: bytes, header: Header, box: tuple[int, int, int, int]) -> np.ndarray | None:
@@ -66,7 +61,8 @@ def decode_box(data: bytes, header: Header, box: tuple[int, int, int, int]) -> n
     x = max(0, left - _MARGIN) // _BLOCK * _BLOCK
     width = min(header.width, max(left + columns + _MARGIN, x + _BLOCK)) - x
     pixels = np.empty((rows, width, 4), np.uint8)
-    if not (handle := turbo.tj3Init(_DECOMPRESS)):
+    handle = turbo.tj3Init(_DECOMPRESS)
+    if not handle:
         return None
     try:
         failed = (

@@ -1,17 +1,16 @@
-"""Counting: declared counts, the scan, and packing."""
+"""Counting: declared counts, and the scan."""
 
 import json
 import os
 
 import pytest
 import torch.distributed as dist
-import webdataset as wds
 
-from ray_wds import ConfigError, DataSource, Loader, SampleError, ShardError, decode, pack
-from ray_wds.data.shards import opener
+from ray_wds import DataSource, Loader, ShardError
+from ray_wds.data.shards.access import in_place, whole
 from ray_wds.data.source import scan
 from tests.support.processes import on_ranks
-from tests.support.shards import flat, numbers, write_shards
+from tests.support.shards import flat, write_shards
 
 COUNTS = {"000.tar": 3, "001.tar": 5}
 DECLARATIONS = {
@@ -82,9 +81,7 @@ def test_a_long_local_scan_uses_processes_and_shows_progress(tmp_path, monkeypat
     monkeypatch.setattr(scan, "_WORTH_FORKING_S", 0)
     monkeypatch.setattr(scan, "_PROGRESS_EVERY_S", 0)
     with caplog.at_level("INFO", "ray_wds"):
-        assert DataSource(write_shards(tmp_path, range(20)))._catalog.counts.tolist() == [
-            *range(20)
-        ]
+        assert DataSource(write_shards(tmp_path, range(20))).catalog.counts.tolist() == [*range(20)]
     assert "20 of 20 shards" in caplog.text
 
 
@@ -92,8 +89,8 @@ def test_ranks_with_separate_caches_read_each_shard_once(http, tmp_path):
     local = write_shards(http.root, range(1, 14))
 
     def count(pattern):
-        scanned, build = [], opener.build_index
-        opener.build_index = lambda *a, **k: scanned.append(a[2]) or build(*a, **k)
+        scanned, scan_tar = [], whole.scan_tar
+        whole.scan_tar = in_place.scan_tar = lambda *a: scanned.append(a[2]) or scan_tar(*a)
         source = DataSource(pattern, tmp_path / f"cache-{dist.get_rank()}")
         return len(list(source) if pattern == local else source), scanned
 
@@ -106,42 +103,3 @@ def test_ranks_with_separate_caches_read_each_shard_once(http, tmp_path):
 def test_one_rank_may_count_alone(tmp_path):
     pattern = write_shards(tmp_path, [2, 3, 4])
     assert on_ranks(2, lambda: dist.get_rank() and len(DataSource(pattern))) == [0, 9]
-
-
-def test_pack_shuffles_encodes_and_writes_an_index(tmp_path):
-    samples = ({"__key__": str(n), "cls": n, "json": {"n": n}} for n in range(50))
-    shards = pack(samples, tmp_path, max_samples=20)
-    source = DataSource(tmp_path / "index.json")
-    order = flat(map(numbers, Loader(source, 10)))
-    assert sorted(order) == list(range(50))
-    assert max(order[:20]) > 30
-    assert decode(source[0])["json"] == {"n": order[0]}
-    assert [int(s["cls"]) for s in wds.WebDataset(shards, shardshuffle=False)] == order
-    entry = json.loads((tmp_path / "index.json").read_text())["shardlist"][-1]
-    assert entry == {
-        "url": "shard-000002.tar",
-        "nsamples": 10,
-        "filesize": os.path.getsize(shards[-1]),
-    }
-    with pytest.raises(ConfigError, match="already holds shards"):
-        pack([{"cls": 1}], tmp_path)
-
-
-def test_pack_keeps_long_names(tmp_path):
-    pack([{"__key__": "é" * 200, "txt": "x"}], tmp_path)
-    assert DataSource(tmp_path)[0]["__key__"] == "é" * 200
-
-
-@pytest.mark.parametrize(
-    ("bad", "message"),
-    [
-        ({"__key__": "a.b", "cls": 1}, "would not read back"),
-        ({"__key__": "same", "cls": 1}, "Two samples have the key"),
-        ({"odd": object()}, "cannot be encoded"),
-        ((1, 2), "not a dict"),
-    ],
-)
-def test_pack_refuses_what_would_be_lost_and_leaves_nothing(tmp_path, bad, message):
-    with pytest.raises(SampleError, match=message):
-        pack([{"__key__": "same", "cls": 0}, bad], tmp_path)
-    assert os.listdir(tmp_path) == []

@@ -13,7 +13,6 @@ import warnings
 import pytest
 
 from ray_wds import ConfigError, DataSource, Loader, ShardError
-from ray_wds.base.sizes import parse_size
 from tests.support.processes import Ranks, on_ranks, wait_until
 from tests.support.shards import flat, global_batches, numbers, padded, ranks, write_shards
 
@@ -154,7 +153,7 @@ def test_loaders_that_crowd_one_cache_all_finish(http, cache):
 
 def test_a_shard_that_is_being_read_is_not_evicted(http, cache):
     source = DataSource(serve(http, [10] * 5), cache, 2 * SHARD_BYTES)
-    with source._catalog.open(0) as shard:
+    with source.catalog.open(0) as shard:
         assert len([source[i] for i in range(10, 50)]) == 40
         assert os.fstat(shard.tar.fd).st_nlink == 1
 
@@ -195,10 +194,3 @@ def test_many_shards_need_few_open_files(tmp_path):
         return sorted(itertools.chain(*map(numbers, Loader(source, 300, shuffle=True))))
 
     assert on_ranks(1, epoch) == [list(range(800))]
-
-
-@pytest.mark.parametrize(
-    ("text", "size"), [("50GB", 50e9), ("1.5 GiB", 1.5 * 2**30), (5e16, 5e16), ("2k", 2000)]
-)
-def test_sizes(text, size):
-    assert parse_size("cache_size", text) == size

@@ -3,15 +3,13 @@
 import logging
 import math
 
-import numpy as np
 import pytest
 import torch
 from torch import nn
 from torch.nn.functional import cross_entropy
 
-from ray_wds import ConfigError, DataSource, Loader, TrainConfig, build_model, decode, train_loop
+from ray_wds import ConfigError, DataSource, Loader, decode, train_loop
 from ray_wds.training.metrics import meter
-from ray_wds.training.step.lr_schedule import lr_factor
 from ray_wds.vision import ImageClassification
 from tests.support.processes import on_ranks
 from tests.support.runs import assert_same_weights, checkpoints, load, model_of
@@ -134,32 +132,6 @@ def test_a_torchvision_model_trains_and_sync_bn_is_skipped_with_a_notice(config,
     assert "SyncBatchNorm needs GPUs" in caplog.text
 
 
-@pytest.mark.parametrize(
-    ("options", "factors"),
-    [
-        ({}, {0: 1, 990: 1}),
-        ({"warmup_epochs": 2}, {0: 0.05, 90: 0.5, 200: 1}),
-        ({"lr_schedule": "cosine"}, {0: 1, 500: 0.5, 1000: 0}),
-        ({"lr_schedule": "cosine", "max_steps": 20}, {100: 0.5}),
-        ({"lr_schedule": "multi_step"}, {499: 1, 500: 0.1, 750: 0.01}),
-        ({"lr_schedule": "multistep", "lr_milestones": [1], "lr_gamma": 0.5}, {99: 1, 900: 0.5}),
-    ],
-)
-def test_schedules(options, factors):
-    config = TrainConfig(train_shards="x", epochs=10, **options)
-    assert {
-        seen: lr_factor(config, seen // 10, seen, 10, 100) for seen in factors
-    } == pytest.approx(factors)
-
-
-@pytest.mark.parametrize("length", [{"max_steps": 100}, {"epochs": 10, "steps_per_epoch": 10}])
-def test_a_schedule_set_in_steps_lasts_to_its_end_after_the_batch_shrinks(length):
-    config = TrainConfig(train_shards="x", lr_schedule="cosine", **length)
-    factors = [lr_factor(config, step, 50 * 20 + (step - 50) * 10, 10, 100) for step in (50, 99)]
-    assert factors[0] > 0.2
-    assert 0 < factors[1] < 0.01
-
-
 def test_steps_do_not_wait_for_the_device(config, monkeypatch):
     reads = []
     for name in ("item", "tolist", "__bool__", "__float__", "__int__"):
@@ -193,7 +165,7 @@ def test_a_loss_that_is_not_finite_stops_all_ranks_and_the_last_checkpoint_stays
 def test_progress_is_logged_by_time_and_waiting_for_data_is_said_once(config, caplog, monkeypatch):
     def slow(sample):
         for _ in range(100):
-            ImageClassification("plain")._prepare(sample, 0)
+            decode(sample)
         return torch.ones(2), 0
 
     monkeypatch.setattr(meter, "_ADVISE_AFTER_S", 0)
@@ -201,31 +173,3 @@ def test_progress_is_logged_by_time_and_waiting_for_data_is_said_once(config, ca
         train_loop(config | {"transform": slow, "log_every_s": 0, "val_shards": None})
     assert caplog.text.count("train_loss") == 8
     assert caplog.text.count("raise loader_workers") == 1
-
-
-@pytest.mark.parametrize(
-    ("change", "message"),
-    [
-        ({"epoch": 3}, "Unknown config key 'epoch'. Did you mean 'epochs'"),
-        ({"model": "resnet81"}, "Did you mean 'resnet18'"),
-        ({"model": "__import__('os').getcwd()"}, "Unknown model"),
-        ({"model": "no.such:thing"}, "Cannot load model"),
-        ({"model": build_model("trivial", 2)}, "must be a factory"),
-        ({"lr": "0.1"}, "lr must be a number"),
-        ({"epochs": 1.5}, "epochs must be a whole number"),
-        ({"batch_size": 4}, "not both"),
-        ({"num_workers": 4}, "loader_workers"),
-        ({"trackers": ["wand"]}, "Did you mean 'wandb'"),
-        ({"transform": lambda sample: sample["cls"]}, r"pair \(input, target\)"),
-        ({"loss": nn.CrossEntropyLoss(reduction="none")}, "the batch's mean"),
-    ],
-)
-def test_a_bad_config_is_named(config, change, message):
-    with pytest.raises(ConfigError, match=message):
-        train_loop(config | change)
-
-
-def test_a_config_takes_numpy_scalars_and_anchors_its_paths(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    config = TrainConfig(train_shards="a.tar", lr=np.float32(0.5), epochs=np.float64(2))
-    assert config.to_dict() == {"train_shards": f"{tmp_path}/a.tar", "lr": 0.5, "epochs": 2}

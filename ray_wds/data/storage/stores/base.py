@@ -1,11 +1,17 @@
 """What every kind of store offers, and how it says that it failed."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Generator
-from typing import NamedTuple
+from collections.abc import Generator, Iterable, Iterator
+from typing import BinaryIO, NamedTuple
+
+Chunks = Generator[bytes, None, None]
+
+CHANGED = "it changed while it was being read. Start again once nothing writes to it"
 
 
 class Stat(NamedTuple):
+    """What a store says about an object without reading it."""
+
     size: int | None
     version: str  # changes when the object does; empty where the store cannot tell
 
@@ -22,19 +28,43 @@ class NotFound(PermanentError):
     """The object does not exist, or may not be read; stores often hide which."""
 
 
-CHANGED = "it changed while it was being read. Start again once nothing writes to it"
-
-
 class Store(ABC):
-    """One object. Its methods make one attempt; `fetch.Fetcher` retries."""
+    """Access to one object. Each method makes one attempt, and the `Fetcher` retries."""
 
     def __init__(self, url: str, timeout_s: float) -> None:
         self.url = url
         self.timeout_s = timeout_s
 
     @abstractmethod
-    def stat(self) -> Stat: ...
+    def stat(self) -> Stat:
+        """Return the object's size and version."""
 
     @abstractmethod
-    def read(self, offset: int, stat: Stat) -> Generator[bytes, None, None]:
-        """Yield the non-empty chunks from `offset` on of the version that `stat` describes."""
+    def read(self, start: int, stop: int | None, stat: Stat) -> Chunks:
+        """Yield bytes `start` to `stop` of the version that `stat` describes, in non-empty chunks.
+
+        A `stop` of None means the object's end.
+        """
+
+
+def byte_range(chunks: Iterable[bytes], start: int, stop: int | None) -> Iterator[bytes]:
+    """Yield bytes `start` to `stop` of a stream that cannot seek, and read no further."""
+    position = 0
+    for chunk in chunks:
+        part = chunk[max(0, start - position) : None if stop is None else stop - position]
+        position += len(chunk)
+        if part:
+            yield part
+        if stop is not None and position >= stop:
+            return
+
+
+def read_file(file: BinaryIO, length: int | None, chunk_bytes: int) -> Iterator[bytes]:
+    """Yield the next `length` bytes of an open file, or with None all the rest."""
+    while length is None or length > 0:
+        chunk = file.read(chunk_bytes if length is None else min(chunk_bytes, length))
+        if not chunk:
+            return
+        yield chunk
+        if length is not None:
+            length -= len(chunk)

@@ -1,9 +1,18 @@
 """Files on this machine."""
 
 import os
-from collections.abc import Generator
 
-from ray_wds.data.storage.stores.base import CHANGED, NotFound, PermanentError, Stat, Store
+from ray_wds.data.storage.stores.base import (
+    CHANGED,
+    Chunks,
+    NotFound,
+    PermanentError,
+    Stat,
+    Store,
+    read_file,
+)
+
+_CHUNK_BYTES = 1 << 20
 
 
 def stat_of(result: os.stat_result) -> Stat:
@@ -11,17 +20,19 @@ def stat_of(result: os.stat_result) -> Stat:
 
 
 class LocalStore(Store):
+    """A file at an absolute path."""
+
     def stat(self) -> Stat:
         try:
             return stat_of(os.stat(self.url))
         except OSError as error:
             raise NotFound(error.strerror) from None
 
-    def read(self, offset: int, stat: Stat) -> Generator[bytes, None, None]:
+    def read(self, start: int, stop: int | None, stat: Stat) -> Chunks:
         try:
             with open(self.url, "rb") as file:
-                file.seek(offset)
-                yield from iter(lambda: file.read(1 << 20), b"")
+                file.seek(start)
+                yield from read_file(file, None if stop is None else stop - start, _CHUNK_BYTES)
                 if stat_of(os.fstat(file.fileno())) != stat:
                     raise PermanentError(CHANGED)
         except OSError as error:

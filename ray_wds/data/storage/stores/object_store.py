@@ -1,25 +1,27 @@
 """S3 and Google Cloud Storage through pyarrow, and every other scheme through fsspec."""
 
 import contextlib
-import fnmatch
 import functools
 import os
 import re
-from collections.abc import Generator, Iterator
+from collections.abc import Iterator
 from glob import has_magic
 from typing import Any
 from urllib.parse import parse_qsl, unquote
 
 import pyarrow.fs as pafs
+from fsspec.utils import glob_translate
 
 from ray_wds.data.storage.locations import scheme, split_query
 from ray_wds.data.storage.stores.base import (
     CHANGED,
+    Chunks,
     NotFound,
     PermanentError,
     Stat,
     Store,
     TransientError,
+    read_file,
 )
 
 _RANGE_BYTES = 8 << 20
@@ -28,10 +30,12 @@ _DENIED = re.compile(
     r"|HTTP status 40[13]"
 )
 _NATIVE = ("s3", "gs", "gcs")
-_native_pid: int | None = None
+_native_pid: int | None = None  # the process that first used pyarrow's own clients
 
 
 class ObjectStore(Store):
+    """An object in a bucket, or in any file system that fsspec knows."""
+
     def stat(self) -> Stat:
         with _translated():
             filesystem, path = open_filesystem(self.url, self.timeout_s)
@@ -41,12 +45,12 @@ class ObjectStore(Store):
             with filesystem.open_input_file(path) as file:
                 return _stat(file.size(), file.metadata())
 
-    def read(self, offset: int, stat: Stat) -> Generator[bytes, None, None]:
+    def read(self, start: int, stop: int | None, stat: Stat) -> Chunks:
         with _translated():
             filesystem, path = open_filesystem(self.url, self.timeout_s)
             with filesystem.open_input_file(path) as file:
-                file.seek(offset)
-                yield from iter(lambda: file.read(_RANGE_BYTES), b"")
+                file.seek(start)
+                yield from read_file(file, None if stop is None else stop - start, _RANGE_BYTES)
         if self.stat() != stat:
             raise PermanentError(CHANGED)
 
@@ -60,13 +64,22 @@ class ObjectStore(Store):
         pattern, query = split_query(self.url)
         parts = pattern.split("/")
         fixed = next(i for i, part in enumerate(parts) if has_magic(part))
-        folder, wanted = "/".join(parts[:fixed]), parts[fixed:]
+        folder = "/".join(parts[:fixed])
+        wanted = [part if part == "**" else re.sub(r"\*+", "*", part) for part in parts[fixed:]]
+        recursive = len(wanted) > 1 or "**" in wanted
         with _translated():
             filesystem, path = open_filesystem(folder + query, self.timeout_s)
-            selector = pafs.FileSelector(path, True, recursive=len(wanted) > 1 or "**" in wanted)
+            selector = pafs.FileSelector(path, allow_not_found=True, recursive=recursive)
             files = [info.path for info in filesystem.get_file_info(selector) if info.is_file]
-        names = (file.lstrip("/").removeprefix(path.strip("/")).lstrip("/") for file in files)
-        return [f"{folder}/{name}" for name in names if _matches(name.split("/"), wanted)]
+        matches = re.compile(glob_translate("/".join(wanted))).match
+        names = [file.lstrip("/").removeprefix(path.strip("/")).lstrip("/") for file in files]
+        if not _is_hidden("/".join(wanted)):  # as in a shell, a wildcard skips hidden names
+            names = [name for name in names if not _is_hidden(name)]
+        return [f"{folder}/{name}" for name in names if matches(name)]
+
+
+def _is_hidden(path: str) -> bool:
+    return path.startswith(".") or "/." in path
 
 
 def open_filesystem(url: str, timeout_s: float = 30) -> tuple[Any, str]:
@@ -92,37 +105,50 @@ def open_filesystem(url: str, timeout_s: float = 30) -> tuple[Any, str]:
     location, query = split_query(url)
     path = location.partition("://")[2]
     login = ""
-    if match := re.match(r"([^/@:]*(?::[^@]*)?)@(.*)", path):
-        login, path = match.groups()
+    with_login = re.match(r"([^/@:]*(?::[^@]*)?)@(.*)", path)
+    if with_login:
+        login, path = with_login.groups()
+    bucket = path.partition("/")[0]
+    if kind != "s3":
+        return _google_client(bucket, login, query, timeout_s), path
     settings = tuple(sorted(item for item in os.environ.items() if item[0].startswith("AWS_")))
-    return _client(kind, path.partition("/")[0], login, query, timeout_s, settings), path
+    return _s3_client(bucket, login, query, timeout_s, settings), path
+
+
+# Making a client means looking for credentials, which is slow. So each is made once.
+@functools.lru_cache(maxsize=32)
+def _google_client(bucket: str, login: str, query: str, timeout_s: float) -> Any:
+    options = [query[1:]] if query else []
+    if "retry_limit" not in query:
+        options.append(f"retry_limit_seconds={timeout_s}")
+    user = f"{login}@" if login else ""
+    return pafs.FileSystem.from_uri(f"gs://{user}{bucket}?{'&'.join(options)}")[0]
 
 
 @functools.lru_cache(maxsize=32)
-def _client(kind: str, bucket: str, login: str, query: str, timeout_s: float, _: object) -> Any:
-    """Make a client once per bucket and AWS environment, since each looks for credentials."""
-    if kind != "s3":
-        options = f"{query}&" if query else "?"
-        limit = "" if "retry_limit" in query else f"retry_limit_seconds={timeout_s}"
-        user = f"{login}@" if login else ""
-        return pafs.FileSystem.from_uri(f"gs://{user}{bucket}{options}{limit}".rstrip("&"))[0]
-    given: dict[str, Any] = dict(parse_qsl(query[1:]))
-    if others := given.keys() - {"endpoint_override", "region", "scheme"}:
+def _s3_client(
+    bucket: str, login: str, query: str, timeout_s: float, settings: tuple[tuple[str, str], ...]
+) -> Any:
+    """`settings` holds the AWS_ variables, so that a change in them makes a new client."""
+    env = dict(settings)
+    options: dict[str, Any] = dict(parse_qsl(query[1:]))
+    others = options.keys() - {"endpoint_override", "region", "scheme"}
+    if others:
         raise PermanentError(
             f"an s3:// URL takes endpoint_override, region and scheme, not {min(others)}"
         )
     if login == "anonymous":
-        given["anonymous"] = True
+        options["anonymous"] = True
     elif login:
-        given["access_key"], given["secret_key"] = map(unquote, login.partition(":")[::2])
-    env = os.environ
-    given.setdefault(
-        "endpoint_override", env.get("AWS_ENDPOINT_URL_S3", env.get("AWS_ENDPOINT_URL"))
-    )
-    if "region" not in given:
-        named = env.get("AWS_REGION") or env.get("AWS_DEFAULT_REGION") or "us-east-1"
-        given["region"] = named if given["endpoint_override"] else pafs.resolve_s3_region(bucket)
-    return pafs.S3FileSystem(request_timeout=timeout_s, connect_timeout=timeout_s, **given)
+        access_key, _, secret_key = login.partition(":")
+        options |= {"access_key": unquote(access_key), "secret_key": unquote(secret_key)}
+    endpoint = env.get("AWS_ENDPOINT_URL_S3", env.get("AWS_ENDPOINT_URL"))
+    options.setdefault("endpoint_override", endpoint)
+    if "region" not in options and options["endpoint_override"]:
+        options["region"] = env.get("AWS_REGION") or env.get("AWS_DEFAULT_REGION") or "us-east-1"
+    elif "region" not in options:
+        options["region"] = pafs.resolve_s3_region(bucket)
+    return pafs.S3FileSystem(request_timeout=timeout_s, connect_timeout=timeout_s, **options)
 
 
 def _stat(size: int, facts: dict[str, Any]) -> Stat:
@@ -130,18 +156,9 @@ def _stat(size: int, facts: dict[str, Any]) -> Stat:
     return Stat(size, f"{size} {[facts.get(key) for key in stamps]}")
 
 
-def _matches(names: list[str], patterns: list[str]) -> bool:
-    if not names or not patterns:
-        return not names and not patterns
-    if patterns[0] == "**":
-        return any(_matches(names[i:], patterns[1:]) for i in range(len(names) + 1))
-    hidden = names[0].startswith(".") and not patterns[0].startswith(".")
-    same = not hidden and fnmatch.fnmatchcase(names[0], patterns[0])
-    return same and _matches(names[1:], patterns[1:])
-
-
 @contextlib.contextmanager
 def _translated() -> Iterator[None]:
+    """Turn the errors of pyarrow and fsspec into a store's."""
     try:
         yield
     except (FileNotFoundError, IsADirectoryError):

@@ -1,0 +1,157 @@
+"""Loads the first release's pickles, which name old modules and hold raw attributes.
+
+Pickle stores a class or a function as its module and name. Importing one of the old paths gives a
+module that has today's objects under the old names. The `upgrade_` functions then turn old
+attributes into what today's `__setstate__` expects, and pass today's through.
+"""
+
+import importlib
+import sys
+import types
+from collections.abc import Callable
+from importlib.machinery import ModuleSpec
+from typing import Any
+
+_GONE = "base.old_pickles:OldPart"
+
+# Old module -> old name -> "today's module", or "today's module:name" if that changed too.
+_MOVED: dict[str, dict[str, str]] = {
+    "data.batching": {"Batcher": _GONE, "_by_field": _GONE},
+    "data.decoding": {"decode": "data.samples.decoding"},
+    "data.devices": {"Mover": _GONE},
+    "data.errors": dict.fromkeys(("ConfigError", "SampleError", "ShardError"), "base.errors"),
+    "data.loader": {"Loader": "data.loader.loader"},
+    "data.order": {"OrderSettings": _GONE},
+    "data.packing": {"pack": "data.source.writer"},
+    "data.plan": {"Step": _GONE},
+    "data.schedule": {"Schedule": _GONE, "Span": _GONE, "Cursor": "data.plan.schedule"},
+    "data.settings": {"Request": _GONE},
+    "data.skips": {"Skips": _GONE},
+    "data.source": {"DataSource": "data.source.data_source"},
+    "data.state": {"Identity": _GONE},
+    "launch.jobs": {"quiet_train_loop": "launch.driver.jobs"},
+    "launch.search_space": {"Dimension": "launch.driver.search_space"},
+    "training.models": dict.fromkeys(("build_model", "Trivial"), "training.step.models"),
+}
+_DERIVED_IN_OLD_LOADER = (
+    "is_stand_in",
+    "global_batch_size",
+    "_resampled",
+    "_schedule",
+    "_identity",
+    "_cache_checked",
+    "_iteration",
+    "_latest",
+)
+
+
+class OldPart:
+    """Stands in for a private class of the first release, and only holds its attributes."""
+
+    def __new__(cls, *_: Any) -> "OldPart":  # a named tuple is pickled with its values
+        return super().__new__(cls)
+
+    def __setstate__(self, attributes: Any) -> None:
+        self.attributes = attributes
+
+
+def upgrade_source(state: dict[str, Any]) -> dict[str, Any]:
+    if "_options" in state:
+        return state
+    state = dict(state)
+    names = ("cache_dir", "cache_size", "counts", "timeout_s", "retries")
+    options = {name: state.pop(f"_{name}") for name in names}
+    return state | {"_options": options}
+
+
+def upgrade_preset(state: dict[str, Any]) -> dict[str, Any]:
+    if "_arguments" in state:
+        return state
+    state = dict(state)
+    size, was_given = state.pop("_size"), state.pop("_sized")
+    arguments = {
+        "preset": state.pop("_preset"),
+        "train": state.pop("_train"),
+        "size": size if was_given else None,
+        "mean": state.pop("_mean").flatten().tolist(),
+        "std": state.pop("_std").flatten().tolist(),
+        "image_field": state.pop("_image_fields"),
+        "label_field": state.pop("_label_field"),
+        "num_classes": state.pop("_num_classes"),
+    }
+    del state["_constants"]
+    # An old loader's pickle looks up its preset's `_collate`, and `upgrade_loader` then drops it.
+    return state | {"_arguments": arguments, "_collate": None}
+
+
+def upgrade_loader(state: dict[str, Any]) -> dict[str, Any]:
+    if "_pickled" in state:
+        return state
+    state = dict(state)
+    request, batcher, skips = (
+        dict(state.pop(name).attributes) for name in ("_request", "_batcher", "_skips")
+    )
+    mover, follows_job = state.pop("_mover"), state.pop("_follows_job")
+    request["shuffle_window"] = request.pop("window")
+    arguments = request | {
+        "transform": batcher["_transform"],
+        "collate_fn": batcher["_collate"] if batcher["_runs_user_code"] else None,
+        "on_error": "skip" if batcher["_skip"] else "raise",
+        "max_skip_share": skips["_max_share"],
+        "num_workers": state.pop("_num_workers"),
+        "device": mover.attributes["_device"] if mover else None,
+        "rank": None if follows_job else state["rank"],
+        "world_size": None if follows_job else state["world_size"],
+    }
+    stand_in = state.pop("_good")
+    if stand_in is not None:
+        _, (shard,), (sample,), *_ = stand_in.attributes
+        stand_in = shard, sample
+    state["_pickled"] = {
+        "stand_in": stand_in,
+        "arguments": arguments,
+        "order": state.pop("_settings").attributes,
+        "is_restored": state.pop("_restored"),
+        "start": state.pop("_start"),
+        "cursor": state.pop("_cursor"),
+        "skips": {
+            "max_share": skips["_max_share"],
+            "total": skips["total"],
+            "recently_seen": skips["_seen"],
+            "recently_skipped": skips["_skipped"],
+        },
+    }
+    return {name: value for name, value in state.items() if name not in _DERIVED_IN_OLD_LOADER}
+
+
+def old_names(module: str) -> Callable[[str], Any]:
+    """Return the `__getattr__` for a module, which finds the names that used to be in it."""
+
+    def find(name: str) -> Any:
+        target = _MOVED[module.removeprefix("ray_wds.")].get(name)
+        if target is None:
+            raise AttributeError(f"module {module!r} has no attribute {name!r}")
+        home, _, new_name = target.partition(":")
+        return getattr(importlib.import_module(f"ray_wds.{home}"), new_name or name)
+
+    return find
+
+
+class _OldPathFinder:
+    """Makes the modules that no longer exist. Python asks it after it has looked for files."""
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+        package, _, module = name.partition(".")
+        if package == "ray_wds" and module in _MOVED:
+            return ModuleSpec(name, self)  # type: ignore[arg-type]
+        return None
+
+    def create_module(self, spec: ModuleSpec) -> None:
+        return None
+
+    def exec_module(self, module: types.ModuleType) -> None:
+        vars(module)["__getattr__"] = old_names(module.__name__)
+
+
+def install() -> None:
+    sys.meta_path.append(_OldPathFinder())  # type: ignore[arg-type]

@@ -1,0 +1,120 @@
+"""Remote and compressed shards, which are copied whole into the node's cache."""
+
+import contextlib
+import errno
+import time
+
+from ray_wds.base.errors import ShardError
+from ray_wds.base.locks import Handle
+from ray_wds.data.shards.access.base import Access, Staged
+from ray_wds.data.shards.compression import DecompressionError, decompressed
+from ray_wds.data.shards.kept_offsets import version_of
+from ray_wds.data.shards.offsets import Offsets, Summary, scan_tar
+from ray_wds.data.shards.shard import Shard
+from ray_wds.data.storage.cache import Cache, Draft, NoRoom
+from ray_wds.data.storage.locations import digest, redact
+from ray_wds.data.storage.stores.base import Stat
+
+_PAUSE_BEFORE_RESTART_S = 0.05
+
+
+class _ClaimedEntry(Staged):
+    """A cache entry with a claim on it, which only a read that has no other room overrides."""
+
+    def __init__(self, summary: Summary, key: str, cache: Cache) -> None:
+        super().__init__(summary, ticket=key)
+        self._cache = cache
+        self._claim = cache.claim(key)
+
+    def is_there(self) -> bool:
+        return self._cache.holds(self.ticket)
+
+    def release(self) -> None:
+        self._claim.close()
+
+
+class WholeAccess(Access):
+    """Fetches and decompresses a shard into a cache entry, which ends with its offsets."""
+
+    def offsets(self) -> Offsets:
+        offsets = self.kept.open(self.storage.stat(self.url))
+        if offsets is None:
+            offsets = self.open(counted=False).offsets
+            self.kept.keep(offsets.summary, offsets.table())
+        return offsets
+
+    def open(self, counted: bool) -> Shard:
+        return self._open(self.storage.stat(self.url), counted, urgent=True)
+
+    def stage(self, counted: bool, urgent: bool) -> Staged:
+        stat = self.storage.stat(self.url)
+        with self._open(stat, counted, urgent) as shard, self.storage.blaming_cache(self.url):
+            return _ClaimedEntry(shard.summary, self._key(stat), self.storage.cache)
+
+    def open_staged(self, ticket: str) -> Shard | None:
+        entry = self.storage.cache.open(ticket)
+        return None if entry is None else self._shard_in(entry, ticket)
+
+    def discard_copy(self) -> None:
+        self.storage.cache.discard(self._key(self.storage.stat(self.url)))
+
+    def _key(self, stat: Stat) -> str:
+        """Return the name in the cache of one version of the shard."""
+        return digest(f"{self.url}\0{stat.version}")
+
+    def _open(self, stat: Stat, counted: bool, urgent: bool) -> Shard:
+        with self.storage.blaming_cache(self.url):
+            while True:  # a damaged entry is discarded, and then fetched again
+                shard = self._shard_in(self._entry(stat, counted, urgent), self._key(stat))
+                if shard is not None:
+                    return shard
+
+    def _entry(self, stat: Stat, counted: bool, urgent: bool) -> Handle:
+        """Open the shard's cache entry, and first write it unless somebody else does."""
+        cache, room = self.storage.cache, stat.size or 0
+        while True:
+            found = cache.open_or_begin(self._key(stat), room, urgent, self.storage.fetcher.cancel)
+            if not isinstance(found, Draft):
+                return found
+            try:
+                return self._fill(found, stat, counted)
+            except NoRoom as shortage:
+                # The shard outgrew its room. Two writers that each waited with half a shard could
+                # block each other, so begin again, and wait for the room before writing.
+                if not urgent:
+                    raise
+                room = max(shortage.size, min(2 * shortage.size, cache.limit()))
+                time.sleep(_PAUSE_BEFORE_RESTART_S)
+            except OSError as error:
+                if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+                    raise
+                if not cache.evict_unwanted():
+                    raise (error if urgent else NoRoom(room)) from None
+
+    def _fill(self, draft: Draft, stat: Stat, counted: bool) -> Handle:
+        name = redact(self.url)
+        try:
+            with contextlib.closing(self.storage.fetcher.chunks(self.url, stat)) as chunks:
+                for chunk in decompressed(chunks):
+                    draft.write(chunk)
+            summary, offsets = scan_tar(draft.handle.fd, draft.size, name, version_of(stat), False)
+            if not summary.closed and stat.size is None and not counted:
+                raise ShardError(
+                    f"{name} has no end blocks and came with no length, so it is probably "
+                    "truncated. If it is whole, declare its samples with counts=."
+                )
+            draft.write(offsets)
+            return draft.finish()
+        except BaseException as error:
+            draft.abandon()
+            if isinstance(error, DecompressionError):
+                raise ShardError(f"{name} is {error}. Fetch or write the shard again.") from None
+            raise
+
+    def _shard_in(self, entry: Handle, key: str) -> Shard | None:
+        offsets = Offsets.in_file(entry, after_tar=True)
+        if offsets is None:
+            entry.close()
+            self.storage.cache.discard(key)
+            return None
+        return Shard(redact(self.url), entry, offsets, may_stay_open=False)

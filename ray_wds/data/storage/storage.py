@@ -1,0 +1,45 @@
+"""`Storage`: the node's cache and the stores behind it, as one data source sees them."""
+
+import contextlib
+import dataclasses
+import threading
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from ray_wds.base.errors import ShardError
+from ray_wds.data.storage.cache import Cache
+from ray_wds.data.storage.fetcher import Fetcher
+from ray_wds.data.storage.locations import redact, scheme
+from ray_wds.data.storage.stores.base import Stat
+
+
+@dataclass(frozen=True)
+class Storage:
+    """A cache and a fetcher, with what the stores have said about their objects so far."""
+
+    cache: Cache
+    fetcher: Fetcher
+    remote_stats: dict[str, Stat] = field(default_factory=dict)
+
+    def stat(self, url: str) -> Stat:
+        """Look at a local file now, but ask about a remote object only once."""
+        if not scheme(url):
+            return self.fetcher.stat(url)
+        if url not in self.remote_stats:
+            self.remote_stats[url] = self.fetcher.stat(url)
+        return self.remote_stats[url]
+
+    def cancelled_by(self, cancel: threading.Event) -> "Storage":
+        """Return the same storage, whose transfers and waits end when `cancel` is set."""
+        return dataclasses.replace(self, fetcher=dataclasses.replace(self.fetcher, cancel=cancel))
+
+    @contextlib.contextmanager
+    def blaming_cache(self, url: str) -> Iterator[None]:
+        """Report an OSError as the cache's fault. The stores raise errors of their own kinds."""
+        try:
+            yield
+        except OSError as error:
+            raise ShardError(
+                f"Cannot use the cache in {self.cache.folder} for {redact(url)}: {error.strerror}. "
+                "Make room, or set cache_dir or RAY_WDS_CACHE to another folder."
+            ) from error
