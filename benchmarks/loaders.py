@@ -53,7 +53,7 @@ def show(work: str, results: dict[str, dict | None]) -> None:
         print(f"| {work} | {name} | {row} |", flush=True)
 
 
-def time_indexing(rounds: int) -> None:
+def time_scanning(rounds: int) -> None:
     def ours(path):
         with open(path, "rb") as file:
             scan_tar(file.fileno(), os.path.getsize(path), path, b"", in_place=True)
@@ -65,12 +65,12 @@ def time_indexing(rounds: int) -> None:
     for data in ("raw_2k", "imagenet"):
         times = {ours: [], theirs: []}
         for _ in range(rounds):
-            for index, spent in times.items():
+            for scan, spent in times.items():
                 start = time.process_time()
-                list(map(index, shards(data)))
+                list(map(scan, shards(data)))
                 spent.append(1e6 * (time.process_time() - start) / SIZES[data])
         mine, other = map(statistics.median, times.values())
-        print(f"Indexing {data}: {mine:.1f} µs a sample, tarfile {other:.1f}, {other / mine:.1f}x")
+        print(f"Scanning {data}: {mine:.1f} µs a sample, tarfile {other:.1f}, {other / mine:.1f}x")
 
 
 def draw(table: dict[str, dict], path) -> None:
@@ -112,7 +112,7 @@ def main() -> None:
         table[work] = race(work, [n for n in names if n != "Ray Data"], options.rounds)
         table[work] |= race(work, [n for n in names if n == "Ray Data"], options.rounds)
         show(work, table[work])
-    time_indexing(options.rounds)
+    time_scanning(options.rounds)
     saved.write_text(json.dumps(table))
     if table.keys() == WORKS.keys():
         draw(table, DATA / "loaders.png")
