@@ -22,25 +22,17 @@ def number(sample):
 @pytest.fixture
 def make_loader(tmp_path):
     pattern = write_shards(tmp_path, [17, 2, 9, 1])
-    return lambda: Loader(pattern, 4, shuffle=True, transform=number, num_workers=1)
+
+    def transform(sample):  # to unpickle `number`, every rank would have to import Lightning
+        return torch.tensor([float(sample["__key__"])])
+
+    return lambda: Loader(pattern, 4, shuffle=True, transform=transform, num_workers=1)
 
 
-@pytest.mark.parametrize("accelerated", [False, True])
-def test_a_ddp_loop_by_hand_and_with_accelerate(make_loader, accelerated):
+def test_a_ddp_loop_by_hand(make_loader):
     def train():
-        model, loader, seen = nn.Linear(1, 1), make_loader(), []
-        if accelerated:
-            from accelerate import Accelerator
-
-            os.environ.update(
-                RANK=str(dist.get_rank()), LOCAL_RANK=str(dist.get_rank()), WORLD_SIZE="2"
-            )
-            os.environ.update(LOCAL_WORLD_SIZE="2", MASTER_ADDR="127.0.0.1")
-            accelerator = Accelerator(cpu=True)
-            model, loader = accelerator.prepare(model, loader)
-            accelerator.register_for_checkpointing(loader)
-        else:
-            model = nn.parallel.DistributedDataParallel(model)
+        model = nn.parallel.DistributedDataParallel(nn.Linear(1, 1))
+        loader, seen = make_loader(), []
         for _ in range(2):
             for batch in loader:
                 model(batch).sum().backward()
@@ -50,6 +42,44 @@ def test_a_ddp_loop_by_hand_and_with_accelerate(make_loader, accelerated):
     results = on_ranks(2, train)
     assert sorted(flat(seen for seen, _ in results)) == sorted([*range(29)] * 2)
     assert [gradient for _, gradient in results] == [sum(range(29))] * 2
+
+
+def test_accelerate_saves_in_mid_epoch_and_fresh_objects_go_on_from_there(make_loader, tmp_path):
+    stops = (2, 4, 5)  # an epoch has four steps
+
+    def fit(start=None):
+        from accelerate import Accelerator
+
+        accelerator, model, seen = Accelerator(cpu=True), nn.Linear(1, 1), []
+        nn.init.zeros_(model.weight)
+        optimizer = torch.optim.SGD(model.parameters(), lr=1)
+        model, optimizer, loader = accelerator.prepare(model, optimizer, make_loader())
+        accelerator.register_for_checkpointing(loader)
+        if start:
+            accelerator.load_state(tmp_path / f"step-{start}")
+        for _ in range(loader.epoch, 2):
+            for batch in loader:
+                optimizer.zero_grad()
+                accelerator.backward(model(batch).sum())
+                optimizer.step()
+                seen.append(batch.flatten().tolist())
+                if not start and len(seen) in stops:
+                    accelerator.save_state(tmp_path / f"step-{len(seen)}")
+        accelerator.wait_for_everyone()
+        return seen, model.module.weight.item()
+
+    def unbroken_and_resumed():
+        rank = str(dist.get_rank())
+        os.environ.update(RANK=rank, LOCAL_RANK=rank, WORLD_SIZE="2", LOCAL_WORLD_SIZE="2")
+        os.environ.update(MASTER_ADDR="127.0.0.1")
+        return fit(), [fit(start) for start in stops]
+
+    results = on_ranks(2, unbroken_and_resumed)
+    everything = flat(flat(batches) for (batches, _), _ in results)
+    assert sorted(everything) == sorted([*range(29)] * 2)
+    for (batches, weight), resumed in results:
+        assert (len(batches), weight) == (8, -sum(range(29)))
+        assert resumed == [(batches[stop:], weight) for stop in stops]
 
 
 class Recorder(L.LightningModule):
