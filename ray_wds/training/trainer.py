@@ -38,15 +38,16 @@ class Trainer:
         loader = loaders.train_loader(config, group, progress.global_batch, has_batch_norm(model))
         self.loader = state.add("loader", loader)
         self.val_loader = loaders.val_loader(config, group, progress.global_batch)
-        self.learner = learner = assembly.new_learner(config, model, group, loader.peek()[0])
-        saved_name = state.take_saved("config").get("model")
-        state.add("model", Weights(learner.model, plain_values(config)["model"], saved_name))
+        first_micro_batch = loader.peek()[0]
+        self.learner = learner = assembly.new_learner(config, model, group, first_micro_batch)
+        model_names = plain_values(config)["model"], state.take_saved("config").get("model")
+        state.add("model", Weights(learner.model, *model_names))
         state.add("optimizer", learner.optimizer)
         state.add("scaler", learner.scaler)
         self.meter = state.add("meter", Meter(group, config.loader_workers))
         self.metrics: Metrics = state.take_saved("metrics")
 
-        self.schedule = assembly.new_schedule(config, loader)
+        self.lr_schedule = assembly.new_schedule(config, loader)
         self.trackers = Trackers()
         self._host_has_result = file is not None and file.registered
         if file is not None:
@@ -77,11 +78,11 @@ class Trainer:
             if self._host_has_result and self.progress.is_scored:
                 return self.metrics
         with contextlib.ExitStack() as stack:
-            for part in (self.loader, self.val_loader, self.trackers):
-                if part is not None:
-                    stack.callback(part.close)
+            for resource in (self.loader, self.val_loader, self.trackers):
+                if resource is not None:
+                    stack.callback(resource.close)
             self._start_trackers()
-            if self.finished:
+            if self.finished:  # but the host lacks a validated result, so give it one
                 self._report(validate=True)
             self.meter.restart_clock()
             while not self.finished:
@@ -96,8 +97,8 @@ class Trainer:
         progress, info, learner = self.progress, self.loader.batch_info, self.learner
         if info.is_first:
             self.meter.begin_epoch()
-        learner.optimizer.scale_lr(self.schedule.factor(progress.step, progress.samples_seen))
-        results = learner.step(progress.step, micro_batches, info)
+        learner.optimizer.scale_lr(self.lr_schedule.factor(progress.step, progress.samples_seen))
+        results = learner.learn(progress.step, micro_batches, info)
         self.meter.record(results, info.samples, info.skipped)
         progress.step += 1
         progress.samples_seen += info.global_samples
@@ -127,7 +128,7 @@ class Trainer:
             raise self._diverged("The weights are")
         if validate or (self.host.ranks_trials and progress.lacks_fair_score):
             self._validate()
-        self.metrics = metrics | progress.scores if progress.is_scored else metrics
+        self.metrics = (metrics | progress.scores) if progress.is_scored else metrics
         self._log(self.metrics, say=validate)
         report = Report(
             metrics=dict(self.metrics),
@@ -164,10 +165,10 @@ class Trainer:
     def _log(self, metrics: Metrics, say: bool) -> None:
         self.trackers.log(metrics)
         if say:
-            scores = (name for name in metrics if name.endswith(("_loss", "_acc")))
+            shown = (name for name in metrics if name.endswith(("_loss", "_acc")))
             self._say(
                 f"epoch {metrics['epoch']}  step {metrics['step']:,}  "
-                + "".join(f"{name} {metrics[name]:.4f}  " for name in scores)
+                + "".join(f"{name} {metrics[name]:.4f}  " for name in shown)
                 + f"{metrics['samples_per_s']:,.0f} samples/s"
             )
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from ray_wds.base.errors import ConfigError
+from ray_wds.base.errors import ConfigError, unknown
 from ray_wds.base.old_pickles import upgrade_preset
 from ray_wds.data.samples.decoding import bad_field, describe
 from ray_wds.data.samples.stages import StagedTransform, Stages
@@ -68,6 +68,9 @@ class ImageClassification(StagedTransform):
 
     def with_options(self, **changes: Any) -> "ImageClassification":
         """Return a copy with other values for some arguments, such as `train=False`."""
+        for name in changes:
+            if name not in self._arguments:
+                raise unknown("option", name, self._arguments)
         changed = copy.copy(self)
         changed.__setstate__({"_arguments": self._arguments | changes})
         return changed

@@ -61,7 +61,7 @@ class StandIn:
         candidates = [self.known_good] if self.known_good else self._candidates(step)
         for shard, sample in candidates:
             collated = make(Step(step.span, [shard], [sample], [0], step.collate_seed, []))
-            if not collated.skipped:
+            if not collated.skip_reasons:
                 self.known_good = shard, sample
                 return collated.batches[0]
         raise SampleError(

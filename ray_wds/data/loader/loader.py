@@ -13,7 +13,7 @@ from ray_wds.data.loader.bad_samples import SkipCounter
 from ray_wds.data.loader.cache_check import check_cache
 from ray_wds.data.loader.options import LoaderOptions
 from ray_wds.data.loader.pipeline import Pipeline
-from ray_wds.data.loader.ranks import find_rank, rank_in_job
+from ray_wds.data.loader.ranks import announced_rank, find_rank
 from ray_wds.data.plan.order import OrderSettings
 from ray_wds.data.plan.planner import Step
 from ray_wds.data.plan.schedule import Cursor, Schedule
@@ -79,7 +79,8 @@ class Loader:
         repeat_singles: Put a lone sample into its batch twice, as BatchNorm needs.
 
     Attributes:
-        batch_info: A `BatchInfo`, which describes the latest batch.
+        batch_info: Describes the latest batch: `samples`, `skipped`, `global_samples`,
+            `micro_batch_samples`, `is_first` and `is_last`.
     """
 
     def __init__(
@@ -130,8 +131,9 @@ class Loader:
         self.source = source if isinstance(source, DataSource) else DataSource(source)
         self.rank, self.world_size = find_rank(rank, world_size)
         self._assemble(options, options.order(self.source, self.world_size))
-        self._start = self._schedule.epoch_start(0)  # where the next iteration begins
-        self._cursor = self._start  # after the latest batch
+        # `_cursor` follows the batches, and is what a state holds. A new iteration begins at
+        # `_start`, which stays behind until the epoch ends, so that a probe costs no batch.
+        self._start = self._cursor = self._schedule.epoch_start(0)
 
     def _assemble(self, options: LoaderOptions, order: OrderSettings) -> None:
         """Build the parts, without reading anything. Unpickling does this too."""
@@ -140,7 +142,7 @@ class Loader:
         self._pipeline = Pipeline(self.source.catalog, options)
         self._planner = options.planner(self.source, order, self._pipeline.count_samples)
         self._skips = SkipCounter(options.max_skip_share)
-        self._iteration: object | None = None  # stands for the one that is under way
+        self._iteration: object | None = None  # a token for the iteration that is under way
         self._cache_checked_for: OrderSettings | None = None
         weakref.finalize(self, self._pipeline.close)
 
@@ -187,7 +189,7 @@ class Loader:
         this_iteration = self._begin_iteration()
         try:
             for step, collated in self._pipeline.run(self._steps(self._start), self.world_size):
-                self._skips.record(len(step.samples), collated.skipped)
+                self._skips.record(len(step.samples), collated.skip_reasons)
                 batch = self._pipeline.finish(step, collated)
                 # Advance before the yield: Lightning never asks for a batch after the last.
                 is_last = self._advance(step, collated)
@@ -210,7 +212,7 @@ class Loader:
         """
         self._follow_job()
         step = next(self._steps(self._start if self._iteration is None else self._cursor))
-        return self._pipeline.finish(step, self._pipeline.make_here(step, self.world_size))
+        return self._pipeline.finish(step, self._pipeline.make_now(step, self.world_size))
 
     def set_epoch(self, epoch: int) -> None:
         """Go to the start of an epoch. Naming the current one keeps a restored position."""
@@ -242,7 +244,8 @@ class Loader:
         if self._iteration is not None:
             self.close()
         self._follow_job()
-        if self._planner.settings.shuffle and self._cursor.step - self._start.step > 1:
+        repeated_batches = self._cursor.step - self._start.step
+        if self._planner.settings.shuffle and repeated_batches > 1:  # one is only a probe
             warnings.warn(
                 f"Epoch {self.epoch} was left after {self._cursor.step} batches, and now repeats "
                 "them in the same order. For short epochs that carry on, use steps_per_epoch.",
@@ -268,7 +271,7 @@ class Loader:
         is_first = self._cursor.step == 0
         is_last = step.span.after.epoch != self._start.epoch
         self.batch_info = BatchInfo(
-            sum(sizes), len(collated.skipped), step.span.size, sizes, is_first, is_last
+            sum(sizes), len(collated.skip_reasons), step.span.size, sizes, is_first, is_last
         )
         self._cursor = step.span.after
         if is_last:
@@ -283,9 +286,9 @@ class Loader:
         self._start = self._cursor = cursor
 
     def _follow_job(self) -> None:
-        """Take the job's rank if the job began after the loader was made, as under Lightning."""
+        """Take the job's rank, if the loader was made before the job or in another process."""
         was_given = self._options.rank is not None or self._options.world_size is not None
-        in_job = None if was_given or self._iteration is not None else rank_in_job()
+        in_job = None if was_given or self._iteration is not None else announced_rank()
         if in_job is None or in_job == (self.rank, self.world_size):
             return
         self._start = self._planner.schedule(in_job[1]).settle(self._start)

@@ -20,9 +20,9 @@ class Task(NamedTuple):
     """The work of one step."""
 
     step: Step
-    parts: int  # micro-batches
+    micro_batches: int
     tickets: Tickets
-    iteration: int | None  # the loader's, for a worker; the main process closes its own files
+    run: int | None  # which call of `Pipeline.run` sent it to a worker
 
 
 class BatchMaker:
@@ -31,19 +31,19 @@ class BatchMaker:
     def __init__(self, catalog: Catalog, batcher: Batcher) -> None:
         self.reader = Reader(catalog)
         self._batcher = batcher
-        self._iteration: int | None = None
+        self._run: int | None = None
 
     def __call__(self, task: Task) -> Collated:
-        if task.iteration != self._iteration:  # open the shards anew, to notice a changed one
-            self._iteration = task.iteration
+        if task.run != self._run:  # each epoch opens the shards anew, to notice changes
+            self._run = task.run
             self.reader.close()
         step = task.step
-        if self._batcher.is_raw and task.parts == 1:
+        if self._batcher.is_raw and task.micro_batches == 1:
             columns = self.reader.mapped.read(step.shards, step.samples)
             if columns:  # already what collating would give
                 return Collated([columns], [len(step.samples)], [])
         samples = self.reader.read(step.shards, step.samples, task.tickets)
-        return self._batcher.make(samples, step.seeds, step.collate_seed, task.parts)
+        return self._batcher.make(samples, step.seeds, step.collate_seed, task.micro_batches)
 
 
 class Pipeline:
@@ -63,11 +63,11 @@ class Pipeline:
         self._pool: WorkerPool | None = None
         self._prefetcher: Prefetcher | None = None
         self._with_workers: deque[Task] = deque()  # sent and not yet received, the oldest first
-        self._iteration = 0
+        self._run = 0
 
     def run(self, steps: Iterator[Step], world_size: int) -> Iterator[tuple[Step, Collated]]:
         """Yield each step with its batch, in order."""
-        self._iteration += 1
+        self._run += 1
         workers = int(self._options.num_workers)
         if workers and self._pool is None:  # fork before any thread of ours starts
             self._pool = WorkerPool(BatchMaker(self._catalog, self._batcher), workers)
@@ -79,12 +79,12 @@ class Pipeline:
                 while not self._prefetch(step.wanted).is_ready(step.shards) and with_workers:
                     yield self._receive()
                 tickets = self._prefetch(step.wanted).tickets(step.shards)
-            if pool is None or tickets is None:
+            if pool is None or tickets is None:  # None: a shard must be fetched while it is read
                 while with_workers:
                     yield self._receive()
-                yield step, self.make_here(step, world_size)
+                yield step, self.make_now(step, world_size)
                 continue
-            task = Task(step, self._parts(step, world_size), tickets, self._iteration)
+            task = Task(step, self._micro_batches(step, world_size), tickets, self._run)
             pool.send(task)
             with_workers.append(task)
             if len(with_workers) == pool.capacity:
@@ -92,16 +92,16 @@ class Pipeline:
         while with_workers:
             yield self._receive()
 
-    def make_here(self, step: Step, world_size: int) -> Collated:
+    def make_now(self, step: Step, world_size: int) -> Collated:
         """Make a step's batch in this process, which may fetch its shards."""
-        return self._make_here(step, self._parts(step, world_size))
+        return self._run_task(step, self._micro_batches(step, world_size))
 
     def finish(self, step: Step, collated: Collated) -> Any:
         """Return what the loader yields: the finished batch on its device, or a list of them."""
         batches = []
         for batch, size in zip(collated.batches, collated.sizes, strict=True):
             if size == 0:
-                batch = self.stand_in.batch(step, self._make_here, collated.skipped[0])
+                batch = self.stand_in.batch(step, self._run_task, collated.skip_reasons[0])
             if self._copier:
                 batch = self._copier(batch)
             batches.append(self._batcher.finish(batch))
@@ -126,15 +126,15 @@ class Pipeline:
             self._pool.close()
             self._pool = None
 
-    def _parts(self, step: Step, world_size: int) -> int:
+    def _micro_batches(self, step: Step, world_size: int) -> int:
         """Return the number of micro-batches, which the rank with the fewest samples limits."""
         return min(self._options.micro_batches or 1, step.span.size // world_size)
 
-    def _make_here(self, step: Step, parts: int = 1) -> Collated:
-        return self._maker(Task(step, parts, tickets={}, iteration=None))
+    def _run_task(self, step: Step, micro_batches: int = 1) -> Collated:
+        return self._maker(Task(step, micro_batches, tickets={}, run=None))
 
     def _prefetch(self, shards: list[int]) -> Prefetcher:
-        """Want these shards, after those that the workers are still reading."""
+        """Prefetch these shards, and keep those that the workers are still reading."""
         self._prefetcher = self._prefetcher or Prefetcher(self._catalog)
         being_read = (task.step.shards for task in self._with_workers)
         self._prefetcher.want(itertools.chain(*being_read, shards))
@@ -146,4 +146,4 @@ class Pipeline:
         try:
             return task.step, self._pool.receive()
         except Evicted:
-            return task.step, self._make_here(task.step, task.parts)
+            return task.step, self._run_task(task.step, task.micro_batches)

@@ -14,16 +14,21 @@ def rank_in_job() -> tuple[int, int] | None:
     return None
 
 
+def announced_rank() -> tuple[int, int] | None:
+    """Return the rank and world size from torch.distributed, or else from the environment."""
+    in_job = rank_in_job()
+    if in_job is None and "WORLD_SIZE" in os.environ:
+        world_size = int(os.environ["WORLD_SIZE"])
+        return int(os.environ.get("RANK", 0)) if world_size > 1 else 0, world_size
+    return in_job
+
+
 def find_rank(rank: int | None, world_size: int | None) -> tuple[int, int]:
-    """Fill in what was not given, from torch.distributed or else from the environment."""
-    found_rank, found_size = rank_in_job() or _rank_in_environment()
+    """Fill in what was not given."""
+    found_rank, found_size = announced_rank() or (int(os.environ.get("RANK", 0)), 1)
     world_size = int(world_size or found_size)
     if rank is None:
         rank = found_rank if world_size > 1 else 0
     if rank >= world_size:
         raise ConfigError(f"rank is {rank}, but world_size is {world_size}.")
     return int(rank), world_size
-
-
-def _rank_in_environment() -> tuple[int, int]:
-    return int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))

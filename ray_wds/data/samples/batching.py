@@ -38,7 +38,7 @@ class Collated(NamedTuple):
 
     batches: list[Any]
     sizes: list[int]  # the good samples in each; where there are none, the batch is None
-    skipped: list[str]  # the reason for each bad sample
+    skip_reasons: list[str]  # one for each bad sample
 
 
 class _Item(NamedTuple):
@@ -68,18 +68,18 @@ class Batcher:
         self._runs_user_code = bool(transform or collate_fn) and self._stages is None
 
     def make(
-        self, samples: list[Sample], seeds: list[int], collate_seed: int, parts: int = 1
+        self, samples: list[Sample], seeds: list[int], collate_seed: int, micro_batches: int = 1
     ) -> Collated:
-        """Make `parts` micro-batches, which share the good samples evenly."""
-        if self.is_raw and parts == 1:
+        """Make this many micro-batches, which share the good samples evenly."""
+        if self.is_raw and micro_batches == 1:
             return Collated([_by_field(samples)], [len(samples)], [])
         result = Collated([], [], [])
         with preserved_globals() if self._runs_user_code else contextlib.nullcontext():
-            items = self._transform_all(samples, seeds, result.skipped)
-            for part in range(parts):
-                share = even_share(len(items), part, parts)
-                seed = derive(collate_seed, part) if part else collate_seed
-                batch, size = self._join(items[share.start : share.stop], seed, result.skipped)
+            items = self._transform_all(samples, seeds, result.skip_reasons)
+            for index in range(micro_batches):
+                share = even_share(len(items), index, micro_batches)
+                seed = derive(collate_seed, index) if index else collate_seed
+                batch, size = self._join(items[share.start : share.stop], seed, result.skip_reasons)
                 result.batches.append(batch)
                 result.sizes.append(size)
         return result

@@ -1,4 +1,4 @@
-"""One optimizer step over a global batch."""
+"""One optimizer step over a global batch, with DDP where there are several ranks."""
 
 import contextlib
 from collections.abc import Iterator
@@ -44,10 +44,10 @@ class Learner:
         self._parallel: nn.Module = model
 
     def join_ranks(self, example: Any) -> None:
-        """Wrap the model in DDP, and run one pass on a batch that is then thrown away.
+        """Wrap the model in DDP, and run forward and backward on a batch that is then thrown away.
 
         DDP regroups its buckets after the first backward pass, which changes the rounding. Without
-        this pass, a resumed run would not round as an unbroken one does.
+        that, a resumed run would not round as an unbroken one does.
         """
         device = self._group.device
         if self._group.size == 1:
@@ -62,11 +62,11 @@ class Learner:
             self.objective(self._parallel, example, 0).loss.backward()
         self.model.zero_grad()
 
-    def step(self, step: int, micro_batches: list[Any], info: BatchInfo) -> list[BatchResult]:
-        """Learn from this rank's part of a global batch, and return each pass's result.
+    def learn(self, step: int, micro_batches: list[Any], info: BatchInfo) -> list[BatchResult]:
+        """Learn from this rank's part of a global batch, and return each micro-batch's result.
 
-        DDP averages over the ranks. Weighting each pass by its share of the global batch turns
-        that into the gradient of the global batch's mean loss.
+        DDP averages over the ranks. Weighting each micro-batch by its share of the global batch
+        turns that into the gradient of the global batch's mean loss.
         """
         group = self._group
         seed_step(self._options.seed, step, group.rank, group.device)
@@ -74,10 +74,10 @@ class Learner:
         for i, (batch, samples) in enumerate(
             zip(micro_batches, info.micro_batch_samples, strict=True)
         ):
-            is_last = i == len(micro_batches) - 1
-            # A stand-in has no weight, but its pass must run, or the other ranks would wait for it.
+            is_final = i == len(micro_batches) - 1
+            # A stand-in has no weight, but it must run, or the other ranks would wait for it.
             keep_buffers = contextlib.nullcontext() if samples else self._buffers_kept()
-            with self._syncing(is_last), keep_buffers:
+            with self._syncing(is_final), keep_buffers:
                 result = self.objective(self._parallel, batch, samples)
                 weight = result.counted * group.size / info.global_samples
                 self.scaler.scale(result.loss if weight == 1 else result.loss * weight).backward()
@@ -92,7 +92,7 @@ class Learner:
         return bool(torch.stack([p.isfinite().all() for p in self.model.parameters()]).all())
 
     def _make_up_for_skips(self, info: BatchInfo) -> None:
-        """Rescale the gradient to the good samples, whose number only the device learns."""
+        """Make the gradient a mean over the good samples. Their sum stays on the device."""
         good = self._group.add_up(torch.full((), float(info.samples), device=self._group.device))
         gradients = [p.grad for p in self.model.parameters() if p.grad is not None]
         _foreach_mul_(gradients, info.global_samples / good.clamp(min=1))
@@ -113,7 +113,7 @@ class Learner:
 
     @contextlib.contextmanager
     def _buffers_kept(self) -> Iterator[None]:
-        """Undo what a pass does to buffers, such as BatchNorm's statistics."""
+        """Undo what a forward pass does to buffers, such as BatchNorm's statistics."""
         before = [buffer.clone() for buffer in self.model.buffers()]
         yield
         for buffer, value in zip(self.model.buffers(), before, strict=True):

@@ -130,3 +130,11 @@ def test_a_source_takes_other_options(source, tmp_path):
         source.with_options(retrys=1)
     with pytest.raises(ConfigError, match="retries must be"):
         source.with_options(retries=-1)
+
+
+def test_a_pickled_loader_takes_the_rank_of_its_new_environment(source, monkeypatch):
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    monkeypatch.setenv("RANK", "0")
+    pickled = pickle.dumps(Loader(source, 2))
+    monkeypatch.setenv("RANK", "1")
+    assert numbers(next(iter(pickle.loads(pickled)))) == [2, 3]
