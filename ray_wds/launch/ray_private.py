@@ -1,4 +1,4 @@
-"""Every name of Ray's that may change without notice. A contract test watches each of them."""
+"""Every name of Ray's or torch's that may change without notice. A contract test watches each."""
 
 import contextlib
 import importlib
@@ -18,7 +18,10 @@ SNAPSHOT_FILE = "checkpoint_manager_snapshot.json"  # Ray Train's list of a run'
 
 
 class UnsupportedRay(RuntimeError):
-    """Ray differs from what we rely on. The argument continues "Ray VERSION ..."."""
+    """The installed Ray differs from what we rely on.
+
+    The argument completes a sentence that begins "Ray VERSION".
+    """
 
     def __str__(self) -> str:
         return (
@@ -35,6 +38,7 @@ def _find(module: str, name: str) -> Any:
 
 
 def check_adapter_support() -> None:
+    """Raise `UnsupportedRay` if this Ray lacks a hook that the Tune adapter needs."""
     _find("ray.train.v2._internal.execution.train_fn_utils", "set_train_fn_utils")
     _find("ray.tune.trainable.trainable_fn_utils", "report")
     if not _find("ray.train.v2._internal.constants", "is_v2_enabled")():
@@ -42,18 +46,22 @@ def check_adapter_support() -> None:
 
 
 def serve_train_calls(handler: Any) -> None:
-    """Have `ray.train.report`, `get_context` and their kin call `handler` in this process."""
+    """Have `ray.train.report`, `get_context` and the like call `handler` in this process."""
     _find("ray.train.v2._internal.execution.train_fn_utils", "set_train_fn_utils")(handler)
 
 
 def serve_tune_calls(report: Callable, get_checkpoint: Callable, get_context: Callable) -> None:
-    """Replace `tune.report` and its kin, also where a pickled reference to one would look."""
-    for name, function, home in [
+    """Replace `tune.report`, `tune.get_checkpoint` and `tune.get_context` in this process.
+
+    Each is also replaced in the module that defines it, since that is where pickle looks up a
+    function that the user imported by name.
+    """
+    for name, function, defining_module in [
         ("report", report, "ray.tune.trainable.trainable_fn_utils"),
         ("get_checkpoint", get_checkpoint, "ray.tune.trainable.trainable_fn_utils"),
         ("get_context", get_context, "ray.tune.context"),
     ]:
-        for module in ("ray.tune", home):
+        for module in ("ray.tune", defining_module):
             _find(module, name)
             setattr(importlib.import_module(module), name, function)
 
@@ -67,8 +75,8 @@ def add_mixin(function: Callable, mixin: type) -> None:
 def without_cloud_lookup() -> Iterator[None]:
     """Keep `ray.init` from asking cloud metadata addresses where it is.
 
-    Its API server asks, even with usage statistics off, unless ~/ray_bootstrap_config.yaml exists.
-    So that one process gets a home of its own, and the workers keep the user's.
+    Ray's API server asks even with usage statistics off, unless ~/ray_bootstrap_config.yaml exists.
+    We give that one process a temporary home that holds the file. The workers keep the user's home.
     """
     services = importlib.import_module("ray._private.services")
     start = _find("ray._private.services", "start_api_server")
@@ -76,11 +84,11 @@ def without_cloud_lookup() -> Iterator[None]:
         Path(home, "ray_bootstrap_config.yaml").write_text("{}\n")
         user_base = os.environ.get("PYTHONUSERBASE", os.path.expanduser("~/.local"))
 
-        def start_elsewhere(*arguments: Any, **options: Any) -> Any:
+        def start_in_temporary_home(*arguments: Any, **options: Any) -> Any:
             with environment(HOME=home, PYTHONUSERBASE=user_base):
                 return start(*arguments, **options)
 
-        services.start_api_server = start_elsewhere  # type: ignore[attr-defined]
+        services.start_api_server = start_in_temporary_home  # type: ignore[attr-defined]
         try:
             yield
         finally:
@@ -88,9 +96,22 @@ def without_cloud_lookup() -> Iterator[None]:
 
 
 def snapshot_folders(snapshot: bytes) -> list[str] | None:
-    """Return the checkpoint folders that Ray Train's list names, or None if a kill cut it short."""
+    """Return the checkpoint folders that Ray Train's snapshot lists, or None if it is truncated."""
     try:
         content = json.loads(snapshot)
     except ValueError:
         return None
     return [entry["checkpoint_dir_name"] for entry in content.get("checkpoint_results", ())]
+
+
+def collectives_begun() -> int:
+    """Return how many torch collectives this process has begun, or 0 if torch does not say."""
+    import torch.distributed as dist
+
+    if not dist.is_initialized():
+        return 0
+    world: Any = dist.group.WORLD
+    try:
+        return int(world._get_sequence_number_for_group())
+    except (AttributeError, RuntimeError):  # Then only the time-out can find a stuck rank.
+        return 0

@@ -9,15 +9,14 @@ import tempfile
 import threading
 import weakref
 from collections.abc import Iterator, Mapping
-from typing import TYPE_CHECKING, Any
+from dataclasses import dataclass
+from typing import Any
 
 from ray_wds.base.errors import ConfigError
 
-if TYPE_CHECKING:
-    from ray_wds.launch.tune.session import Session
-
 log = logging.getLogger(__name__)
 
+# These keywords of `report` are arguments of `ray.train.report`. All others are metrics.
 _REPORT_OPTIONS = (
     "checkpoint_dir_name",
     "checkpoint_upload_mode",
@@ -27,14 +26,23 @@ _REPORT_OPTIONS = (
     "validate_fn",
     "validate_config",
 )
-_session: "Session | None" = None
-_pending: str | None = None  # rank 0's checkpoint folder, until it is reported
-_thread = threading.local()
+
+
+@dataclass
+class _WorkerState:
+    """What this process remembers between calls of the functions below."""
+
+    trial_scratch: str | None = None  # the folder for temporary files, while a trial runs here
+    pending_checkpoint: str | None = None  # rank 0's checkpoint folder, until it is reported
+
+
+_worker = _WorkerState()
+_thread_locals = threading.local()
 
 
 def is_distributed_trainable() -> bool:
     """Tell whether this is a worker of a `DistributedTrainableCreator` trial."""
-    return _session is not None
+    return _worker.trial_scratch is not None
 
 
 def report(metrics: Mapping[str, Any] | None = None, checkpoint: Any = None, **more: Any) -> None:
@@ -48,14 +56,16 @@ def report(metrics: Mapping[str, Any] | None = None, checkpoint: Any = None, **m
 
     options = {name: more.pop(name) for name in _REPORT_OPTIONS if name in more}
     metrics = {**(metrics or {}), **more}
-    if _session:  # which takes the pending checkpoint itself, however it is reached
+    if is_distributed_trainable():
+        # The trial's session attaches the pending checkpoint, because a function may also reach
+        # it by calling `ray.train.report` itself.
         ray.train.report(metrics, checkpoint, **options)
         return
     mode = options.get("checkpoint_upload_mode")
-    if _pending and mode not in (None, ray.train.CheckpointUploadMode.SYNC):
+    if _worker.pending_checkpoint and mode not in (None, ray.train.CheckpointUploadMode.SYNC):
         raise ValueError("A distributed_checkpoint_dir is removed after its report, so use SYNC.")
-    with taking_pending(checkpoint) as taken:
-        ray.train.report(metrics, taken, **options)
+    with checkpoint_to_report(checkpoint) as attached:
+        ray.train.report(metrics, attached, **options)
 
 
 @contextlib.contextmanager
@@ -68,43 +78,38 @@ def distributed_checkpoint_dir(step: int, disable: bool = False) -> Iterator[str
 
     Nothing is kept if the block raises, or if `disable` is set.
     """
-    global _pending
     _require_worker("distributed_checkpoint_dir")
     import ray.train
 
-    folder = tempfile.mkdtemp(prefix=f"ray_wds-step{step}-", dir=_session and _session.scratch)
+    folder = tempfile.mkdtemp(prefix=f"ray_wds-step{step}-", dir=_worker.trial_scratch)
     try:
         yield folder
         if not disable and ray.train.get_context().get_world_rank() == 0 and os.listdir(folder):
-            if _pending:
-                log.warning("The checkpoint of step %s replaces one that was never reported.", step)
-                shutil.rmtree(_pending, ignore_errors=True)
-            _pending = folder
-            if not _session:
-                _warn_at_thread_end()
+            _keep_for_next_report(folder, step)
     finally:
-        if _pending != folder:
+        if _worker.pending_checkpoint != folder:
             shutil.rmtree(folder, ignore_errors=True)
 
 
-def current_session() -> "Session | None":
-    return _session
+def trial_scratch() -> str | None:
+    """Return the folder for the running trial's temporary files, or None outside a trial."""
+    return _worker.trial_scratch
 
 
-def set_session(session: "Session | None") -> None:
-    global _session, _pending
-    _session, _pending = session, None
-
-
-def has_pending() -> bool:
-    return _pending is not None
+def set_trial_scratch(folder: str | None) -> None:
+    """Note that a trial begins on this worker, or with None that it has ended."""
+    _worker.trial_scratch = folder
+    _worker.pending_checkpoint = None
 
 
 @contextlib.contextmanager
-def taking_pending(given: Any) -> Iterator[Any]:
-    """Yield the checkpoint that a report should carry: the given one, or the pending one."""
-    global _pending
-    if _pending is None:
+def checkpoint_to_report(given: Any) -> Iterator[Any]:
+    """Yield the checkpoint that a report should carry: the given one, or the pending one.
+
+    The pending checkpoint's folder is removed once the block has succeeded.
+    """
+    folder = _worker.pending_checkpoint
+    if folder is None:
         yield given
         return
     if given is not None:
@@ -114,18 +119,21 @@ def taking_pending(given: Any) -> Iterator[Any]:
         )
     from ray.train import Checkpoint
 
-    folder, _pending = _pending, None
+    _worker.pending_checkpoint = None
     yield Checkpoint.from_directory(folder)
     shutil.rmtree(folder, ignore_errors=True)
 
 
-def in_train_worker() -> bool:
-    """Tell whether this is a TorchTrainer's worker, without importing Ray."""
-    if (train := sys.modules.get("ray.train")) is None:
+def in_ray_worker() -> bool:
+    """Tell whether this is a worker of a trial or of a TorchTrainer, without importing Ray."""
+    if is_distributed_trainable():
+        return True
+    train = sys.modules.get("ray.train")
+    if train is None:
         return False
     try:
         train.get_context().get_world_rank()
-    except DeprecationWarning:  # which Ray raises in a plain Tune trial
+    except DeprecationWarning:  # Ray raises this in a Tune trial that has no workers.
         raise ConfigError(
             "Under Tune, wrap the function: tune.run(DistributedTrainableCreator(function))."
         ) from None
@@ -135,20 +143,37 @@ def in_train_worker() -> bool:
 
 
 def _require_worker(name: str) -> None:
-    if not _session and not in_train_worker():
+    if not in_ray_worker():
         raise RuntimeError(
             f"{name} works only in a function that a DistributedTrainableCreator or a "
             "TorchTrainer runs."
         )
 
 
+def _keep_for_next_report(folder: str, step: int) -> None:
+    if _worker.pending_checkpoint:
+        log.warning("The checkpoint of step %s replaces one that was never reported.", step)
+        shutil.rmtree(_worker.pending_checkpoint, ignore_errors=True)
+    _worker.pending_checkpoint = folder
+    if not is_distributed_trainable():  # A trial stores a checkpoint that is left at its end.
+        _warn_at_thread_end()
+
+
 def _warn_at_thread_end() -> None:
-    """A TorchTrainer has no hook for the function's end, but its thread's locals go with it."""
+    """Arrange for a warning if the user's function ends while a checkpoint is pending.
 
-    def warn(pid: int) -> None:
-        if _pending and os.getpid() == pid:  # a fork drops the other threads' locals too
-            log.warning("A checkpoint was written but never reported. It is still in %s.", _pending)
+    A TorchTrainer has no hook for the end of the function. But the function has a thread of its
+    own, and a thread-local object is finalized when its thread ends.
+    """
+    if not hasattr(_thread_locals, "sentinel"):
+        _thread_locals.sentinel = threading.Event()  # Any object that allows weak references works.
+        weakref.finalize(_thread_locals.sentinel, _warn_if_unreported, os.getpid())
 
-    if not hasattr(_thread, "watch"):
-        _thread.watch = threading.Event()  # anything that can be referred to weakly
-        weakref.finalize(_thread.watch, warn, os.getpid())
+
+def _warn_if_unreported(worker_pid: int) -> None:
+    # A forked child also finalizes the locals of its parent's other threads, and must not warn.
+    if _worker.pending_checkpoint and os.getpid() == worker_pid:
+        log.warning(
+            "A checkpoint was written but never reported. It is still in %s.",
+            _worker.pending_checkpoint,
+        )

@@ -13,6 +13,7 @@ from ray.tune.trainable.function_trainable import wrap_function
 from ray_wds import DistributedTrainableCreator
 from ray_wds.launch import ray_private
 from ray_wds.launch.tune import session
+from ray_wds.launch.tune.context import Context
 from ray_wds.launch.tune.trial import TrialMixin
 
 pytestmark = pytest.mark.core
@@ -21,11 +22,11 @@ pytestmark = pytest.mark.core
 def test_the_session_answers_every_call_that_ray_train_makes():
     asked = train_fn_utils.TrainFnUtils.__abstractmethods__
     assert asked - set(vars(session.Session)) <= {"report_health"}  # refused by name
-    assert TrainContext.__abstractmethods__ <= set(vars(session.Context))
+    assert TrainContext.__abstractmethods__ <= set(vars(Context))
 
 
 def test_the_session_knows_every_argument_of_report():
-    ours = {*inspect.signature(session.Session.report).parameters, *session._NOT_IN_A_TRIAL}
+    ours = {*inspect.signature(session.Session.report).parameters, *session._REFUSED_OPTIONS}
     assert set(inspect.signature(train_fn_utils.TrainFnUtils.report).parameters) <= ours
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import math
 import os
 import secrets
 import sys
@@ -15,8 +16,9 @@ from ray_wds.training.config import TrainConfig
 from ray_wds.training.preflight import check_names, check_shards
 
 _LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
-# Ray reads these when it is imported.
-_CALM = {
+# Ray reads both sets of variables when it is imported. The first keeps its routine lines out of
+# the command's output.
+_QUIET_ENVIRONMENT = {
     "RAY_DISABLE_WORKER_LOG_PREFIX": "1",
     "RAY_DEDUP_LOGS_ALLOW_REGEX": r"^epoch \d+",
     "RAY_DEDUP_LOGS_SKIP_REGEX": (
@@ -25,19 +27,22 @@ _CALM = {
     ),
     "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0",
 }
-_ON_THIS_MACHINE = {
-    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # which binds Ray to loopback on Linux too
+# The second is for a Ray that we start, which must stay on this machine.
+_LOCAL_ENVIRONMENT = {
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # This binds Ray to loopback, on Linux too.
     "RAY_USAGE_STATS_ENABLED": "0",
     # There is no dashboard. Ray Train would look for one, and fail loudly beside another cluster.
-    "RAY_API_SERVER_ADDRESS": "http://:0",  # no host, so that nothing is sent
+    "RAY_API_SERVER_ADDRESS": "http://:0",  # It has no host, so nothing is sent.
     "GLOO_SOCKET_IFNAME": _LOOPBACK,
     "NCCL_SOCKET_IFNAME": _LOOPBACK,
-    "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.2",  # a report waits for the next check
+    "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.2",  # Each report waits for the next check.
 }
 
 
 @dataclass(frozen=True, kw_only=True)
-class Workers:
+class WorkerSettings:
+    """The workers that a run or each trial gets, with the config's defaults filled in."""
+
     count: int
     use_gpu: bool
     cpus_each: float
@@ -46,71 +51,121 @@ class Workers:
 
 @contextlib.contextmanager
 def cluster_for(
-    config: TrainConfig, options: ClusterOptions, one_by_default: bool = False
-) -> Iterator[Workers]:
-    """Check the config, connect to Ray, and settle the workers that a run or a trial gets."""
+    config: TrainConfig, options: ClusterOptions, *, one_worker_by_default: bool = False
+) -> Iterator[WorkerSettings]:
+    """Check the config, connect to Ray, and yield the settings for a run's or a trial's workers.
+
+    Without `num_workers`, there is a worker for each GPU, unless `one_worker_by_default` is set.
+    """
     address = options.address or os.environ.get("RAY_ADDRESS")
     local = address in (None, "", "local")
     if address and address.startswith("ray://"):
         raise ConfigError("Ray Client addresses cannot train. Use `ray job submit`, or HEAD:6379.")
     check_names(config)
-    check_shards(config, config.num_workers or 1, count=local)  # a cluster spreads its own scan
-    for name, value in (_CALM | (_ON_THIS_MACHINE if local else {})).items():
+    # On a cluster the samples are not counted here, since the workers share that scan.
+    check_shards(config, config.num_workers or 1, count=local)
+    _set_default_environment(local)
+
+    connection = _started_cluster(config) if local else _joined_cluster(address)
+    with connection:
+        workers = _worker_settings(config, local, one_worker_by_default)
+        if options.backend == "nccl" and not workers.use_gpu:
+            raise ConfigError("The nccl backend needs GPUs. Pass --use-gpu, or use gloo.")
+        if local or not (options.wait_for_nodes or _has_autoscaler()):
+            _check_capacity(workers)
+        yield workers
+
+
+def _set_default_environment(local: bool) -> None:
+    defaults = _QUIET_ENVIRONMENT | _LOCAL_ENVIRONMENT if local else _QUIET_ENVIRONMENT
+    for name, value in defaults.items():
         os.environ.setdefault(name, value)
+
+
+@contextlib.contextmanager
+def _started_cluster(config: TrainConfig) -> Iterator[None]:
+    """Run Ray on this machine, with enough logical CPUs for the workers even on fewer cores."""
     import ray
 
     from ray_wds.launch.ray_private import without_cloud_lookup
 
-    cpus_each = 1 if config.num_cpus_per_worker is None else config.num_cpus_per_worker
-    with contextlib.ExitStack() as stack:
-        if local:
-            _keep_token_out_of_home()
-            stack.enter_context(without_cloud_lookup())
-            cpus = max(usable_cores(), int((config.num_workers or 1) * cpus_each + 0.999))
-            ray.init("local", num_cpus=cpus, include_dashboard=False, logging_level=logging.ERROR)
-        else:
-            try:
-                ray.init(address, logging_level=logging.ERROR)
-            except (ConnectionError, ValueError) as error:
-                raise ConfigError(f"Cannot join a Ray cluster at {address}: {error}") from None
-        stack.callback(ray.shutdown)
-        gpus = int(ray.cluster_resources().get("GPU", 0))
-        use_gpu = gpus > 0 if config.use_gpu is None else config.use_gpu
-        count = config.num_workers or (gpus if use_gpu and gpus and not one_by_default else 1)
-        workers = Workers(count=count, use_gpu=use_gpu, cpus_each=cpus_each, on_this_machine=local)
-        if options.backend == "nccl" and not use_gpu:
-            raise ConfigError("The nccl backend needs GPUs. Pass --use-gpu, or use gloo.")
-        if local or not (options.wait_for_nodes or _may_grow()):
-            _check_capacity(workers, local)
-        yield workers
+    _keep_token_out_of_home()
+    needed_cpus = (config.num_workers or 1) * _cpus_per_worker(config)
+    cpus = max(usable_cores(), math.ceil(needed_cpus))
+    with without_cloud_lookup():
+        ray.init("local", num_cpus=cpus, include_dashboard=False, logging_level=logging.ERROR)
+        try:
+            yield
+        finally:
+            ray.shutdown()
+
+
+@contextlib.contextmanager
+def _joined_cluster(address: str | None) -> Iterator[None]:
+    import ray
+
+    try:
+        ray.init(address, logging_level=logging.ERROR)
+    except (ConnectionError, ValueError) as error:
+        raise ConfigError(f"Cannot join a Ray cluster at {address}: {error}") from None
+    try:
+        yield
+    finally:
+        ray.shutdown()
+
+
+def _cpus_per_worker(config: TrainConfig) -> float:
+    return 1 if config.num_cpus_per_worker is None else config.num_cpus_per_worker
+
+
+def _worker_settings(
+    config: TrainConfig, local: bool, one_worker_by_default: bool
+) -> WorkerSettings:
+    import ray
+
+    gpus = int(ray.cluster_resources().get("GPU", 0))
+    use_gpu = gpus > 0 if config.use_gpu is None else config.use_gpu
+    if config.num_workers:
+        count = config.num_workers
+    elif use_gpu and gpus > 0 and not one_worker_by_default:
+        count = gpus
+    else:
+        count = 1
+    return WorkerSettings(
+        count=count, use_gpu=use_gpu, cpus_each=_cpus_per_worker(config), on_this_machine=local
+    )
 
 
 def _keep_token_out_of_home() -> None:
-    """With token authentication on and no token yet, Ray would write one to ~/.ray."""
+    """Give Ray a token if it uses token authentication, or else it writes one to ~/.ray."""
     if os.environ.get("RAY_AUTH_MODE", "token") != "token" or "RAY_AUTH_TOKEN_PATH" in os.environ:
         return
     os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex(32))
 
 
-def _may_grow() -> bool:
-    """Ray labels a node with its group if an autoscaler or KubeRay started it."""
+def _has_autoscaler() -> bool:
+    """Tell whether the cluster may grow. An autoscaler or KubeRay labels nodes with their group."""
     import ray
 
     return any(node.get("Labels", {}).get("ray.io/node-group") for node in ray.nodes())
 
 
-def _check_capacity(workers: Workers, local: bool) -> None:
+def _check_capacity(workers: WorkerSettings) -> None:
+    """Refuse workers that the cluster cannot hold, since Ray would wait for them forever."""
     import ray
 
-    needs = {"GPU": workers.count * workers.use_gpu, "CPU": workers.count * workers.cpus_each}
+    needs = {
+        "GPU": workers.count if workers.use_gpu else 0,
+        "CPU": workers.count * workers.cpus_each,
+    }
     for resource, needed in needs.items():
-        if needed > (there := ray.cluster_resources().get(resource, 0)):
-            raise ConfigError(
-                f"The workers need {needed:g} {resource}s, but the cluster has {there:g}. "
-                + (
-                    "Pass --no-use-gpu"
-                    if resource == "GPU" and not there
-                    else "Lower --num-workers"
-                )
-                + ("." if local else ", or pass --wait-for-nodes if it can grow.")
-            )
+        available = ray.cluster_resources().get(resource, 0)
+        if needed <= available:
+            continue
+        has_no_gpu = resource == "GPU" and available == 0
+        advice = "Pass --no-use-gpu" if has_no_gpu else "Lower --num-workers"
+        if not workers.on_this_machine:
+            advice += ", or pass --wait-for-nodes if it can grow"
+        raise ConfigError(
+            f"The workers need {needed:g} {resource}s, but the cluster has {available:g}. {advice}."
+        )

@@ -6,6 +6,8 @@ from typing import Literal
 
 @dataclass(frozen=True, kw_only=True)
 class ClusterOptions:
+    """The flags that `ray-wds train` and `ray-wds tune` share, apart from the config's."""
+
     address: str | None = None
     """Ray cluster to join; by default RAY_ADDRESS, or else Ray starts on this machine."""
     wait_for_nodes: bool = False

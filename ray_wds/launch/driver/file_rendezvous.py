@@ -18,7 +18,9 @@ from ray.train.torch import TorchConfig
 
 @dataclass
 class FileTorchConfig(TorchConfig):
-    folder: str = ""  # which the driver removes
+    """A `TorchConfig` whose workers set up their process group through a file in `folder`."""
+
+    folder: str = ""  # The driver creates and removes this folder.
 
     @property
     def backend_cls(self) -> type[Backend]:
@@ -26,16 +28,24 @@ class FileTorchConfig(TorchConfig):
 
 
 class _FileBackend(Backend):
+    """The Ray Train backend that `FileTorchConfig` selects."""
+
     share_cuda_visible_devices = True
 
     def on_start(self, worker_group: Any, backend_config: Any) -> None:
         size = len(worker_group)
         path = os.path.join(backend_config.folder, uuid.uuid4().hex)
-        options = (size, path, backend_config.backend, backend_config.timeout_s)
-        ray.get([worker_group.execute_single_async(i, _join, i, *options) for i in range(size)])
+        shared = (size, path, backend_config.backend, backend_config.timeout_s)
+        calls = [
+            worker_group.execute_single_async(rank, _init_process_group, rank, *shared)
+            for rank in range(size)
+        ]
+        ray.get(calls)
 
 
-def _join(rank: int, size: int, path: str, backend: str | None, timeout_s: int) -> None:
+def _init_process_group(
+    rank: int, size: int, path: str, backend: str | None, timeout_s: int
+) -> None:
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(size))
     os.environ.setdefault("TORCH_NCCL_ASYNC_ERROR_HANDLING", "1")
     dist.init_process_group(

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ray_wds.base.errors import ConfigError
-from ray_wds.launch.driver.cluster import cluster_for
+from ray_wds.launch.driver.cluster import WorkerSettings, cluster_for
 from ray_wds.launch.driver.cluster_options import ClusterOptions
 from ray_wds.launch.hosts.folders import Folder
 from ray_wds.launch.loop import train_here, train_loop
@@ -16,7 +16,9 @@ from ray_wds.training.errors import USER_ERRORS
 
 
 @dataclass(frozen=True)
-class Outcome:
+class RunResult:
+    """A finished run's last metrics, and the location of its last checkpoint."""
+
     metrics: dict[str, Any]
     checkpoint: str
 
@@ -25,8 +27,8 @@ def under_torchrun() -> bool:
     return "RANK" in os.environ and "WORLD_SIZE" in os.environ
 
 
-def train(config: TrainConfig, options: ClusterOptions) -> Outcome | None:
-    """Train to the end. Under torchrun, only rank 0 gets the outcome."""
+def train(config: TrainConfig, options: ClusterOptions) -> RunResult | None:
+    """Train to the end. Under torchrun, only rank 0 gets the result."""
     folder = Folder.at(config.storage_path) / str(config.name)
     if not under_torchrun():
         return _train_on_ray(config, folder, options)
@@ -35,59 +37,38 @@ def train(config: TrainConfig, options: ClusterOptions) -> Outcome | None:
             "Under torchrun, --address and --max-failures do not apply; it has its own."
         )
     metrics = train_here(config, options.backend)
-    return Outcome(metrics, str(folder.latest_checkpoint())) if os.environ["RANK"] == "0" else None
+    if os.environ["RANK"] != "0":
+        return None
+    return RunResult(metrics, str(folder.latest_checkpoint()))
 
 
 def check_checkpoints(config: TrainConfig, folder: Folder) -> None:
-    """See that the checkpoint to start from is there, unless the run has one of its own."""
-    if (start := config.resume_from or config.init_from) and not folder.latest_checkpoint():
-        Folder.at(start).checkpoint_file()
+    """Check that the checkpoint to start from is there, unless the run has one of its own."""
+    start = config.resume_from or config.init_from
+    if start and folder.latest_checkpoint() is None:
+        Folder.at(start).checkpoint_file()  # This raises if there is none.
 
 
 def quiet_train_loop(config: dict[str, Any]) -> dict[str, Any]:
-    """`train_loop` without Ray's commentary. The driver shows a failure once, at the end."""
+    """Run `train_loop` with Ray's logging turned down. The driver shows a failure at the end."""
     for name in ("ray.train", "ray.tune"):
         logging.getLogger(name).setLevel(logging.CRITICAL)
-    # Ray logs each report under a logger named for its file, which no level of its own reaches.
+    # Ray logs each report under a logger that is named for its file, and so is not below "ray".
+    # Only the root's level silences it. Our logger then needs a level of its own.
     ours = logging.getLogger("ray_wds")
-    ours.setLevel(ours.level or os.environ.get("RAY_WDS_LOG", "INFO").upper())
+    if ours.level == logging.NOTSET:
+        ours.setLevel(os.environ.get("RAY_WDS_LOG", "INFO").upper())
     logging.root.setLevel(logging.WARNING)
     return train_loop(config)
 
 
-def _train_on_ray(config: TrainConfig, folder: Folder, options: ClusterOptions) -> Outcome:
-    backend = options.backend
+def _train_on_ray(config: TrainConfig, folder: Folder, options: ClusterOptions) -> RunResult:
     check_checkpoints(config, folder)
     with cluster_for(config, options) as workers, tempfile.TemporaryDirectory() as scratch:
         import ray.train
-        from ray.train.torch import TorchConfig, TorchTrainer
-
-        from ray_wds.launch.driver.file_rendezvous import FileTorchConfig
 
         _drop_broken_snapshot(folder)
-        quiet = {}
-        if hasattr(ray.train, "LoggingConfig"):
-            quiet["logging_config"] = ray.train.LoggingConfig("CRITICAL")
-        trainer = TorchTrainer(
-            quiet_train_loop,
-            train_loop_config=config.to_dict(),
-            torch_config=FileTorchConfig(backend, folder=scratch)
-            if workers.on_this_machine
-            else TorchConfig(backend),
-            scaling_config=ray.train.ScalingConfig(
-                num_workers=workers.count,
-                use_gpu=workers.use_gpu,
-                resources_per_worker={"CPU": workers.cpus_each},
-            ),
-            run_config=ray.train.RunConfig(
-                name=config.name,
-                storage_path=folder.path.removesuffix(f"/{config.name}"),
-                storage_filesystem=folder.filesystem,
-                failure_config=ray.train.FailureConfig(max_failures=options.max_failures),
-                checkpoint_config=ray.train.CheckpointConfig(num_to_keep=config.keep_checkpoints),
-                **quiet,
-            ),
-        )
+        trainer = _new_trainer(config, folder, options, workers, scratch)
         try:
             result = trainer.fit()
         except ray.train.TrainingFailedError as error:
@@ -95,16 +76,60 @@ def _train_on_ray(config: TrainConfig, folder: Folder, options: ClusterOptions) 
                 if isinstance(failure, USER_ERRORS):
                     raise failure from None
             raise
-        except SystemExit:  # Ray Train's answer to Ctrl-C
+        except SystemExit:  # Ray Train turns Ctrl-C into this.
             raise KeyboardInterrupt from None
-        return Outcome(result.metrics, str(Folder.at(result.checkpoint)))
+        return RunResult(result.metrics, str(Folder.at(result.checkpoint)))
+
+
+def _new_trainer(
+    config: TrainConfig,
+    folder: Folder,
+    options: ClusterOptions,
+    workers: WorkerSettings,
+    scratch: str,
+) -> Any:
+    import ray.train
+    from ray.train.torch import TorchConfig, TorchTrainer
+
+    from ray_wds.launch.driver.file_rendezvous import FileTorchConfig
+
+    if workers.on_this_machine:
+        torch_config = FileTorchConfig(options.backend, folder=scratch)
+    else:
+        torch_config = TorchConfig(options.backend)
+    logging_options = {}
+    if hasattr(ray.train, "LoggingConfig"):  # Older versions of Ray lack it.
+        logging_options["logging_config"] = ray.train.LoggingConfig("CRITICAL")
+    return TorchTrainer(
+        quiet_train_loop,
+        train_loop_config=config.to_dict(),
+        torch_config=torch_config,
+        scaling_config=ray.train.ScalingConfig(
+            num_workers=workers.count,
+            use_gpu=workers.use_gpu,
+            resources_per_worker={"CPU": workers.cpus_each},
+        ),
+        run_config=ray.train.RunConfig(
+            name=config.name,
+            storage_path=folder.path.removesuffix(f"/{config.name}"),
+            storage_filesystem=folder.filesystem,
+            failure_config=ray.train.FailureConfig(max_failures=options.max_failures),
+            checkpoint_config=ray.train.CheckpointConfig(num_to_keep=config.keep_checkpoints),
+            **logging_options,
+        ),
+    )
 
 
 def _drop_broken_snapshot(folder: Folder) -> None:
-    """Remove Ray's list of checkpoints where Ray would refuse it. The loop needs no list."""
+    """Remove Ray's list of checkpoints if it is truncated or names a folder that is gone.
+
+    Ray would refuse to start from such a list, and the loop finds its checkpoints without one.
+    """
     from ray_wds.launch.ray_private import SNAPSHOT_FILE, snapshot_folders
 
-    if (snapshot := folder / SNAPSHOT_FILE).is_file():
-        names = snapshot_folders(snapshot.read())
-        if names is None or not all((folder / name).exists() for name in names):
-            folder.filesystem.delete_file(snapshot.path)
+    snapshot = folder / SNAPSHOT_FILE
+    if not snapshot.is_file():
+        return
+    names = snapshot_folders(snapshot.read())
+    if names is None or not all((folder / name).exists() for name in names):
+        folder.filesystem.delete_file(snapshot.path)

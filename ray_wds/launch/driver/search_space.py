@@ -12,24 +12,32 @@ FORMS = "KEY=LOW:HIGH, KEY=log:LOW:HIGH, KEY=A,B,C or KEY=grid:A,B,C"
 
 @dataclass(frozen=True)
 class Dimension:
+    """The values that a sweep may give one config key."""
+
     form: str  # "range", "log", "choice" or "grid"
-    values: list[Any]
+    values: list[Any]  # the two ends for "range" and "log", and otherwise every value
 
     def domain(self) -> Any:
+        """Return the dimension as an entry of Tune's `param_space`."""
         from ray import tune
 
-        if self.form in ("choice", "grid"):
-            return (tune.choice if self.form == "choice" else tune.grid_search)(self.values)
+        if self.form == "choice":
+            return tune.choice(self.values)
+        if self.form == "grid":
+            return tune.grid_search(self.values)
         low, high = self.values
         if isinstance(low, int):
-            return (tune.lograndint if self.form == "log" else tune.randint)(low, high + 1)
-        return (tune.loguniform if self.form == "log" else tune.uniform)(low, high)
+            integers = tune.lograndint if self.form == "log" else tune.randint
+            return integers(low, high + 1)  # Tune leaves out the upper end.
+        floats = tune.loguniform if self.form == "log" else tune.uniform
+        return floats(low, high)
 
     def mutation(self) -> Any:
-        """PBT moves along a list, but scales what comes from a range, even past its ends."""
+        """Return the dimension as an entry of PBT's `hyperparam_mutations`."""
         return self.values if self.form in ("choice", "grid") else self.domain()
 
     def clip(self, value: Any) -> Any:
+        """Bring a value back within bounds. PBT scales a value from a range even past its ends."""
         return min(max(value, min(self.values)), max(self.values))
 
 
@@ -43,20 +51,26 @@ def parse_space(words: tuple[str, ...], config: TrainConfig) -> dict[str, Dimens
         if key not in kinds:
             raise unknown("config key", key, kinds)
         try:
-            space[key] = _dimension(text, kinds[key])
+            dimension = _parse_dimension(text, kinds[key])
         except (KeyError, ValueError):
             raise ConfigError(f"Cannot read {word!r} as a search. Write {FORMS}.") from None
-        values = space[key].values
-        values[:] = (getattr(dataclasses.replace(config, **{key: value}), key) for value in values)
+        values = [_checked_value(config, key, value) for value in dimension.values]
+        space[key] = Dimension(dimension.form, values)
     return space
 
 
-def _dimension(text: str, kind: Any) -> Dimension:
+def _checked_value(config: TrainConfig, key: str, value: Any) -> Any:
+    """Return the value as the config would hold it, or raise if the config refuses it."""
+    changed = dataclasses.replace(config, **{key: value})
+    return getattr(changed, key)
+
+
+def _parse_dimension(text: str, kind: Any) -> Dimension:
     if kind not in (int, float, str, bool):
         raise ValueError(kind)
-    read: Any = _boolean if kind is bool else kind
+    read: Any = _parse_bool if kind is bool else kind
     if text.startswith("grid:"):
-        return Dimension("grid", [read(value) for value in text[len("grid:") :].split(",")])
+        return Dimension("grid", [read(value) for value in text.removeprefix("grid:").split(",")])
     if kind in (int, float) and ":" in text:
         low, high = map(read, text.removeprefix("log:").split(":"))
         form = "log" if text.startswith("log:") else "range"
@@ -68,5 +82,5 @@ def _dimension(text: str, kind: Any) -> Dimension:
     return Dimension("choice", [read(value) for value in text.split(",")])
 
 
-def _boolean(text: str) -> bool:
+def _parse_bool(text: str) -> bool:
     return {"true": True, "false": False}[text.lower()]

@@ -1,19 +1,18 @@
 """Sweeps `train_loop` with Tune, for the command line."""
 
-import contextlib
 import dataclasses
 import logging
 import math
 import os
-import signal
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal
 
 from ray_wds.base.environment import environment
 from ray_wds.base.errors import ConfigError, unknown
-from ray_wds.launch.driver.cluster import cluster_for
+from ray_wds.launch.driver.cluster import WorkerSettings, cluster_for
 from ray_wds.launch.driver.cluster_options import ClusterOptions
+from ray_wds.launch.driver.interrupts import reraising_ctrl_c
 from ray_wds.launch.driver.jobs import check_checkpoints, quiet_train_loop
 from ray_wds.launch.driver.search_space import Dimension, parse_space
 from ray_wds.launch.hosts.folders import Folder
@@ -23,23 +22,27 @@ from ray_wds.training.preflight import check_names
 log = logging.getLogger(__name__)
 
 _METRICS = ("val_acc", "val_loss", "train_acc", "train_loss", "samples_per_s")
-# These may hold credentials, and Tune writes a trial's config to storage.
+# These keys may hold credentials. They are kept out of a trial's config, which Tune stores as JSON.
 _LOCATIONS = ("train_shards", "val_shards", "counts", "resume_from", "init_from", "storage_path")
-_MUTABLE = ("lr", "momentum", "weight_decay", "batch_size", "global_batch_size", "clip_grad")
+_PBT_KEYS = ("lr", "momentum", "weight_decay", "batch_size", "global_batch_size", "clip_grad")
 
 
 @dataclass(frozen=True)
-class Ranked:
+class TrialSummary:
+    """One row of the table that a sweep ends with."""
+
     name: str
     score: float | None
     epochs: int
-    values: dict[str, Any]
+    values: dict[str, Any]  # of the keys that were searched
     checkpoint: str | None
     error: str | None
 
 
 @dataclass(frozen=True, kw_only=True)
 class Sweep:
+    """A search over `config`. The other fields are the flags of `ray-wds tune`."""
+
     config: TrainConfig
     search: tuple[str, ...]
     trials: int
@@ -52,43 +55,20 @@ class Sweep:
     def mode(self) -> str:
         return "min" if self.metric.endswith("loss") else "max"
 
-    def run(self) -> list[Ranked]:
+    def run(self) -> list[TrialSummary]:
         """Run the sweep, or continue the one of this name. Return its trials, the best first."""
-        config, space = self.config, self._checked_space()
-        folder = Folder.at(config.storage_path) / str(config.name)
-        check_checkpoints(config, folder)
-        largest = {key: max(space[key].values) for key in space.keys() & {"num_workers", "use_gpu"}}
+        space = self._checked_space()
+        folder = Folder.at(self.config.storage_path) / str(self.config.name)
+        check_checkpoints(self.config, folder)
         os.environ.setdefault("TUNE_WARN_EXCESSIVE_EXPERIMENT_CHECKPOINT_SYNC_THRESHOLD_S", "0")
-        with cluster_for(dataclasses.replace(config, **largest), self.cluster, True) as workers:
-            from ray import tune
-
-            from ray_wds.launch.tune.creator import DistributedTrainableCreator
-
-            logging.getLogger("ray.tune").setLevel(logging.CRITICAL)
-            trainable = DistributedTrainableCreator(
-                _trial_loop({k: v for k, v in config.to_dict().items() if k in _LOCATIONS}),
-                workers.use_gpu,
-                workers.count,
-                workers.cpus_each,
-                self.cluster.backend,
-            )
-            if tune.Tuner.can_restore(folder.path, folder.filesystem):
-                log.info("Continuing the sweep in %s, with the settings it began with.", folder)
-                tuner = tune.Tuner.restore(
-                    folder.path,
-                    trainable,
-                    resume_errored=True,
-                    storage_filesystem=folder.filesystem,
-                )
-            else:
-                log.info("Sweeping in %s.", folder)
-                tuner = self._new_tuner(trainable, space, folder)
-            # Tune's own banner points TensorBoard at a temporary folder.
-            with _passing_on_ctrl_c(), environment(RAY_AIR_NEW_OUTPUT="0"):
+        largest_trial = self._largest_trial(space)
+        with cluster_for(largest_trial, self.cluster, one_worker_by_default=True) as workers:
+            tuner = self._restored_or_new_tuner(workers, space, folder)
+            # The variable turns off Tune's banner, which points TensorBoard at a temporary folder.
+            with reraising_ctrl_c(), environment(RAY_AIR_NEW_OUTPUT="0"):
                 results = tuner.fit()
-            ranked = [self._rank(result, space) for result in results if result.config]
-        sign = 1 if self.mode == "min" else -1
-        return sorted(ranked, key=lambda row: math.inf if row.score is None else sign * row.score)
+            summaries = [self._summarize(result, space) for result in results if result.config]
+        return sorted(summaries, key=self._best_first)
 
     def _checked_space(self) -> dict[str, Dimension]:
         space = parse_space(self.search, self.config)
@@ -99,26 +79,50 @@ class Sweep:
             raise unknown("metric", self.metric, _METRICS)
         if self.metric.startswith("val_") and not self.config.val_shards:
             raise ConfigError(f"Ranking by {self.metric} needs --val-shards.")
-        fixed = sorted(space.keys() - _MUTABLE)
-        if self.scheduler == "pbt" and (fixed or not space):
-            raise ConfigError(f"PBT searches only over {', '.join(_MUTABLE)}; give at least one.")
+        cannot_mutate = space.keys() - _PBT_KEYS
+        if self.scheduler == "pbt" and (cannot_mutate or not space):
+            raise ConfigError(f"PBT searches only over {', '.join(_PBT_KEYS)}; give at least one.")
         return space
+
+    def _largest_trial(self, space: dict[str, Dimension]) -> TrainConfig:
+        """Return the config with the most workers and GPUs that a trial can ask for."""
+        searched = space.keys() & {"num_workers", "use_gpu"}
+        largest = {key: max(space[key].values) for key in searched}
+        return dataclasses.replace(self.config, **largest)
+
+    def _restored_or_new_tuner(
+        self, workers: WorkerSettings, space: dict[str, Dimension], folder: Folder
+    ) -> Any:
+        from ray import tune
+
+        from ray_wds.launch.tune.creator import DistributedTrainableCreator
+
+        logging.getLogger("ray.tune").setLevel(logging.CRITICAL)
+        settings = self.config.to_dict()
+        locations = {key: value for key, value in settings.items() if key in _LOCATIONS}
+        trainable = DistributedTrainableCreator(
+            _trial_function(locations),
+            use_gpu=workers.use_gpu,
+            num_workers=workers.count,
+            num_cpus_per_worker=workers.cpus_each,
+            backend=self.cluster.backend,
+        )
+        if tune.Tuner.can_restore(folder.path, folder.filesystem):
+            log.info("Continuing the sweep in %s, with the settings it began with.", folder)
+            return tune.Tuner.restore(
+                folder.path, trainable, resume_errored=True, storage_filesystem=folder.filesystem
+            )
+        log.info("Sweeping in %s.", folder)
+        return self._new_tuner(trainable, space, folder)
 
     def _new_tuner(self, trainable: Any, space: dict[str, Dimension], folder: Folder) -> Any:
         from ray import tune
 
-        config, scheduler = self.config, None
-        if self.scheduler == "asha":  # a trial ends by itself, so max_t only bounds the rungs
-            scheduler = tune.schedulers.ASHAScheduler(max_t=1 << 20, reduction_factor=2)
-        elif self.scheduler == "pbt":
-            scheduler = tune.schedulers.PopulationBasedTraining(
-                "training_iteration",
-                perturbation_interval=1,
-                hyperparam_mutations={key: each.mutation() for key, each in space.items()},
-                custom_explore_fn=lambda new: new | {k: d.clip(new[k]) for k, d in space.items()},
-            )
+        from ray_wds.launch.driver.sweep_progress import ScoreLogger
+
+        config = self.config
         fixed = {key: value for key, value in config.to_dict().items() if key not in _LOCATIONS}
-        if self.time_budget_s:  # a trial is ranked, and can be stopped, only when it reports
+        if self.time_budget_s:  # Tune can score or stop a trial only when it reports.
             fixed.setdefault("checkpoint_every_s", min(600, self.time_budget_s / 10))
         return tune.Tuner(
             trainable,
@@ -126,7 +130,7 @@ class Sweep:
             tune_config=tune.TuneConfig(
                 metric=self.metric,
                 mode=self.mode,
-                scheduler=scheduler,
+                scheduler=self._new_scheduler(space),
                 num_samples=self.trials,
                 time_budget_s=self.time_budget_s,
                 reuse_actors=True,
@@ -140,12 +144,30 @@ class Sweep:
                 checkpoint_config=tune.CheckpointConfig(
                     config.keep_checkpoints, self.metric, self.mode
                 ),
-                callbacks=[_progress(self.metric)],
+                callbacks=[ScoreLogger(self.metric)],
                 verbose=0,
             ),
         )
 
-    def _rank(self, result: Any, space: dict[str, Dimension]) -> Ranked:
+    def _new_scheduler(self, space: dict[str, Dimension]) -> Any:
+        from ray import tune
+
+        def clip_to_space(mutated: dict[str, Any]) -> dict[str, Any]:
+            return mutated | {key: dimension.clip(mutated[key]) for key, dimension in space.items()}
+
+        if self.scheduler == "asha":
+            # A trial ends by itself after its epochs, so max_t only has to be large enough.
+            return tune.schedulers.ASHAScheduler(max_t=1 << 20, reduction_factor=2)
+        if self.scheduler == "pbt":
+            return tune.schedulers.PopulationBasedTraining(
+                "training_iteration",
+                perturbation_interval=1,
+                hyperparam_mutations={key: each.mutation() for key, each in space.items()},
+                custom_explore_fn=clip_to_space,
+            )
+        return None
+
+    def _summarize(self, result: Any, space: dict[str, Dimension]) -> TrialSummary:
         """Score a trial by its best checkpoint, so that the table and the checkpoint agree."""
         scored = [
             (metrics[self.metric], checkpoint)
@@ -154,60 +176,30 @@ class Sweep:
         ]
         best = min if self.mode == "min" else max
         score, checkpoint = best(scored, key=lambda pair: pair[0], default=(None, None))
-        return Ranked(
+        return TrialSummary(
             name=result.path.rpartition("trial_")[2],
             score=score,
             epochs=result.metrics.get("epoch", 0),
             values={key: result.config.get(key) for key in space},
-            checkpoint=checkpoint and str(Folder.at(checkpoint)),
-            error=result.error and str(result.error).strip().rpartition("\n")[2],
+            checkpoint=None if checkpoint is None else str(Folder.at(checkpoint)),
+            error=None if result.error is None else _last_line(str(result.error)),
         )
 
-
-@contextlib.contextmanager
-def _passing_on_ctrl_c() -> Iterator[None]:
-    """Tune answers Ctrl-C by saving the sweep and returning as if it were done."""
-    pressed = []
-
-    def stop_gracefully(*_: Any) -> None:
-        pressed.append(signal.signal(signal.SIGINT, before))
-        if callable(tunes := signal.getsignal(signal.SIGUSR1)):  # its other way to be stopped
-            tunes(signal.SIGUSR1, None)
-        else:
-            raise KeyboardInterrupt
-
-    before = signal.signal(signal.SIGINT, stop_gracefully)
-    try:
-        with environment(TUNE_DISABLE_SIGINT_HANDLER="1"):
-            yield
-    finally:
-        signal.signal(signal.SIGINT, before)
-    if pressed:
-        raise KeyboardInterrupt
+    def _best_first(self, trial: TrialSummary) -> float:
+        """Return a sort key that puts the best trial first, and those without a score last."""
+        if trial.score is None:
+            return math.inf
+        return trial.score if self.mode == "min" else -trial.score
 
 
-def _trial_loop(locations: dict[str, Any]) -> Callable[[dict[str, Any]], None]:
+def _trial_function(locations: dict[str, Any]) -> Callable[[dict[str, Any]], None]:
+    # Tune continues a stored sweep only with a trainable of the same name, so keep this name.
     def trial(config: dict[str, Any]) -> None:
-        logging.getLogger("ray_wds").setLevel(logging.WARNING)  # the driver tells of progress
+        logging.getLogger("ray_wds").setLevel(logging.WARNING)  # The driver logs the progress.
         quiet_train_loop(locations | config)
 
     return trial
 
 
-def _progress(metric: str) -> Any:
-    from ray import tune
-
-    shown: dict[str, tuple[int, float]] = {}
-
-    class Progress(tune.Callback):
-        def on_trial_result(
-            self, iteration: int, trials: Any, trial: Any, result: Any, **_: Any
-        ) -> None:
-            name, score = trial.trial_id, result[metric]
-            # A checkpoint between two validations repeats the earlier one's score.
-            if shown.get(name) != (news := (result["training_iteration"], score)):
-                shown[name] = news
-                line = "trial %s  epoch %d  step %d  %s %.4f"
-                log.info(line, name, result["epoch"], result["step"], metric, score)
-
-    return Progress()
+def _last_line(text: str) -> str:
+    return text.strip().rpartition("\n")[2]

@@ -1,4 +1,4 @@
-"""Where runs go when nobody says."""
+"""The default folder and name of a run."""
 
 import time
 import uuid

@@ -11,7 +11,15 @@ from ray_wds.launch import ray_private
 from ray_wds.launch.tune.resources import Reservation
 from ray_wds.launch.tune.trial import TrialMixin, run_trial
 
-_UNSET: Any = type("Unset", (), {"__repr__": lambda _: "..."})()
+
+class _Unset:
+    """The default of a keyword that the caller did not give. Signatures show it as `...`."""
+
+    def __repr__(self) -> str:
+        return "..."
+
+
+_UNSET: Any = _Unset()
 
 
 def DistributedTrainableCreator(
@@ -55,18 +63,22 @@ def DistributedTrainableCreator(
         reservation = Reservation.from_scaling_config(scaling_config)
     if not isinstance(timeout_s, int | float) or timeout_s <= 0:
         raise ConfigError(f"timeout_s must be a positive number of seconds, not {timeout_s!r}.")
-    sealed = _Sealed(_with_both_arguments(func))
+    function = _PicklesAsBytes(_with_uniform_signature(func))
 
     def trainable(config: dict[str, Any]) -> None:
-        run_trial(bytes(sealed), config, backend, timeout_s)
+        run_trial(bytes(function), config, backend, timeout_s)
 
     trainable.__name__ = getattr(func, "__name__", "distributed").strip("<>")
     ray_private.add_mixin(trainable, TrialMixin)
     return tune.with_resources(trainable, lambda config: reservation.changed_by(config).factory())
 
 
-class _Sealed:
-    """A function that travels as bytes, so the trial's own process need not import torch."""
+class _PicklesAsBytes:
+    """Wraps a function so that unpickling gives the function's pickle, not the function.
+
+    The trial's own process only passes those bytes to its workers. So it never imports what the
+    function needs, such as torch.
+    """
 
     def __init__(self, function: Callable[..., Any]) -> None:
         self._function = function
@@ -78,8 +90,12 @@ class _Sealed:
         return bytes, (bytes(self),)
 
 
-def _with_both_arguments(func: Callable[..., Any]) -> Callable[..., Any]:
-    """Return `call(config, restored_folder)`, where the second is a function that fetches it."""
+def _with_uniform_signature(func: Callable[..., Any]) -> Callable[..., Any]:
+    """Check `func`, and wrap it as `call(config, fetch_checkpoint)` whichever arguments it takes.
+
+    `fetch_checkpoint()` returns a local folder with the checkpoint to resume from, or None. It is
+    called only for a function that takes `checkpoint_dir`.
+    """
     if inspect.isclass(func) or not callable(func):
         raise ConfigError(f"func must be a function, not {func!r}.")
     if inspect.isgeneratorfunction(func) or inspect.iscoroutinefunction(func):
@@ -97,7 +113,7 @@ def _with_both_arguments(func: Callable[..., Any]) -> Callable[..., Any]:
 
     if "checkpoint_dir" in signature.parameters:
         if accepts({}, checkpoint_dir=None):
-            return lambda config, restored: func(config, checkpoint_dir=restored())
+            return lambda config, fetch_checkpoint: func(config, checkpoint_dir=fetch_checkpoint())
     elif accepts({}):
         return lambda config, _: func(config)
     elif accepts():

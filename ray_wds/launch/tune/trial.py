@@ -4,6 +4,7 @@ import logging
 import math
 import os
 import threading
+from dataclasses import dataclass, field
 from numbers import Number
 from typing import Any
 
@@ -12,115 +13,142 @@ from ray import cloudpickle, tune
 
 from ray_wds.base.environment import environment
 from ray_wds.launch.ray_private import UnsupportedRay
-from ray_wds.launch.tune.messages import Event, Job, TrialFacts
-from ray_wds.launch.tune.worker_group import Team
+from ray_wds.launch.tune.messages import Event, TrialInfo, TrialSpec
+from ray_wds.launch.tune.worker_group import WorkerGroup
 
 log = logging.getLogger(__name__)
 
-_CLEANUP_S = 45
+_CLEANUP_TIMEOUT_S = 45
 
 
-class _Process:
-    """What outlasts a trial in this process, which Tune may reuse for the next."""
+@dataclass
+class _ProcessState:
+    """What `run_trial` and `TrialMixin` share. It outlasts a trial if Tune reuses the process."""
 
-    team: Team | None = None
-    in_trial = threading.Lock()
-    has_mixin = False
-    iteration = 0  # of the latest result
+    workers: WorkerGroup | None = None
+    trial_lock: threading.Lock = field(default_factory=threading.Lock)  # held while a trial runs
+    has_mixin: bool = False  # whether Tune has called `TrialMixin.step`
+    iteration: int = 0  # the latest result's training_iteration
     stale: tuple[str, ...] = ()  # metrics of the latest report that do not describe its checkpoint
+
+
+_process = _ProcessState()
 
 
 class TrialMixin:
     """Extends the Trainable that Tune builds around `run_trial`."""
 
+    iteration: int  # The Trainable provides this.
+
     def step(self) -> dict[str, Any]:
-        _Process.has_mixin = True
+        _process.has_mixin = True
         result: Any = super().step()  # type: ignore[misc]
-        _Process.iteration = result.get("training_iteration", self.iteration + 1)  # type: ignore[attr-defined]
+        _process.iteration = result.get("training_iteration", self.iteration + 1)
         return result
 
     def save(self, *arguments: Any, **options: Any) -> Any:
-        """Keep old scores off a new checkpoint. The trial is still ranked by them."""
+        """Replace stale scores by NaN in a checkpoint's metrics, so that it cannot be the best.
+
+        The trial's result keeps those scores, so schedulers can still compare the trial.
+        """
         saved = super().save(*arguments, **options)  # type: ignore[misc]
-        saved.metrics.update(dict.fromkeys(_Process.stale, math.nan))
+        saved.metrics.update(dict.fromkeys(_process.stale, math.nan))
         return saved
 
     def reset_config(self, new_config: dict[str, Any]) -> bool:
-        """Give the workers time to stop. After its own two seconds, Tune fails the next trial."""
-        seconds = max(_CLEANUP_S, int(os.environ.get("TUNE_FUNCTION_THREAD_TIMEOUT_S", 0)))
+        """Give the workers time to stop. Tune would wait two seconds, then fail the next trial."""
+        seconds = max(_CLEANUP_TIMEOUT_S, int(os.environ.get("TUNE_FUNCTION_THREAD_TIMEOUT_S", 0)))
         with environment(TUNE_FUNCTION_THREAD_TIMEOUT_S=str(seconds)):
             return bool(super().reset_config(new_config))  # type: ignore[misc]
 
     def cleanup(self) -> None:
-        """Hold Tune back until the workers are gone, since it kills this process next."""
+        """Shut the workers down before returning, since Tune kills this process next."""
         try:
             super().cleanup()  # type: ignore[misc]
         finally:
-            if _Process.in_trial.acquire(timeout=_CLEANUP_S):
-                _dismiss()
-                _Process.in_trial.release()
+            if _process.trial_lock.acquire(timeout=_CLEANUP_TIMEOUT_S):
+                _shut_down_workers()
+                _process.trial_lock.release()
 
 
 def run_trial(
     function: bytes, config: dict[str, Any], backend: str | None, timeout_s: float
 ) -> None:
-    if not _Process.has_mixin:
+    """Run the pickled function on the trial's workers, and keep them for the next if possible."""
+    if not _process.has_mixin:
         raise UnsupportedRay("did not build this trial from the trainable's mixins")
-    with _Process.in_trial:
-        team = _team()
-        at_rest = False
+    with _process.trial_lock:
+        workers = _workers_for_this_trial()
+        ended_cleanly = False
         try:
             checkpoint = tune.get_checkpoint()
-            job = Job(
+            spec = TrialSpec(
                 function=function,
                 config=cloudpickle.dumps(config),
-                trial=_facts(),
+                trial=_trial_info(),
                 checkpoint=checkpoint,
-                backend=backend or ("nccl" if team.use_gpu else "gloo"),
+                backend=backend or ("nccl" if workers.use_gpu else "gloo"),
                 timeout_s=timeout_s,
-                store=team.prepare(checkpoint, timeout_s),
+                rendezvous=workers.prepare(checkpoint, timeout_s),
             )
-            _relay(team, team.start(job))
-            at_rest = True
-        except SystemExit:  # how Tune stops or pauses a function, while the ranks wait in a report
-            at_rest = True
+            _relay_events(workers, workers.start(spec))
+            ended_cleanly = True
+        except SystemExit:
+            # Tune raises this in `tune.report` to stop or pause the trial. Every rank is then
+            # waiting in its own report, where it can be stopped safely.
+            ended_cleanly = True
             raise
         finally:
-            if not (at_rest and team.finish()):
-                _dismiss()
+            reusable = ended_cleanly and workers.finish()
+            if not reusable:
+                _shut_down_workers()
 
 
-def _relay(team: Team, events: list[Event]) -> None:
-    latest: dict[str, Any] = {}
-    while (first := events[0]).kind != "return":
-        reply = first.value
-        if first.kind == "report":
-            latest = first.value
-            reply = _report(latest, team.merged_checkpoint(events), first.stale)
-        events = team.resume(reply)
+def _relay_events(workers: WorkerGroup, events: list[Event]) -> None:
+    """Answer the ranks' reports, barriers and broadcasts until their function returns."""
+    last_metrics: dict[str, Any] = {}
+    while events[0].kind != "return":
+        event = events[0]  # Every rank's event is of the same kind, and rank 0's value counts.
+        if event.kind == "report":
+            last_metrics = event.value
+            reply = _report(last_metrics, workers.merged_checkpoint(events), event.stale)
+        else:
+            reply = event.value
+        events = workers.resume(reply)
+    _report_the_end(events[0].value, workers.merged_checkpoint(events), last_metrics)
 
-    returned = {"_metric": first.value} if isinstance(first.value, Number) else first.value or {}
-    news = {
-        name: value for name, value in returned.items() if repr(latest.get(name)) != repr(value)
+
+def _report_the_end(returned: Any, folder: str | None, last_metrics: dict[str, Any]) -> None:
+    """Report once more if the function returned new metrics or left a checkpoint unreported."""
+    if isinstance(returned, Number):
+        returned = {"_metric": returned}  # This is Tune's name for a bare number.
+    # Values are compared by repr, since NaN is unequal to itself and arrays compare by element.
+    changed = {
+        name: value
+        for name, value in (returned or {}).items()
+        if repr(last_metrics.get(name)) != repr(value)
     }
-    if folder := team.merged_checkpoint(events):
+    if folder:
         log.warning("A checkpoint was written after the last report. It is kept, without a score.")
-    if news or folder:
-        scores = [name for name, value in latest.items() if isinstance(value, float)]
-        same_iteration = {"training_iteration": _Process.iteration} if latest else {}
-        _report(latest | same_iteration | news, folder, tuple(set(scores) - news.keys()))
+    if not changed and not folder:
+        return
+    metrics = dict(last_metrics)
+    if last_metrics:  # This report amends the last one, so it is not a new iteration.
+        metrics["training_iteration"] = _process.iteration
+    scores = {name for name, value in last_metrics.items() if isinstance(value, float)}
+    _report(metrics | changed, folder, stale=tuple(scores - changed.keys()))
 
 
 def _report(metrics: dict[str, Any], folder: str | None, stale: tuple[str, ...]) -> Any:
     """Report to Tune, and return the stored checkpoint if there was one."""
-    _Process.stale = stale
+    _process.stale = stale
     tune.report(metrics, checkpoint=tune.Checkpoint.from_directory(folder) if folder else None)
     return tune.get_checkpoint() if folder else None
 
 
-def _facts() -> TrialFacts:
+def _trial_info() -> TrialInfo:
     context = tune.get_context()
-    return TrialFacts(
+    return TrialInfo(
         id=context.get_trial_id(),
         name=context.get_trial_name(),
         experiment=context.get_experiment_name(),
@@ -130,16 +158,22 @@ def _facts() -> TrialFacts:
     )
 
 
-def _team() -> Team:
-    """Return workers for this trial's reservation. PBT copies a config, so that cannot say."""
+def _workers_for_this_trial() -> WorkerGroup:
+    """Return the last trial's workers if they are in this placement group, or else start new ones.
+
+    The placement group decides how many there are. The config cannot, because PBT copies configs
+    between trials of different sizes.
+    """
     placement_group = ray.util.get_current_placement_group()
-    if _Process.team and _Process.team.placement_group.id != placement_group.id:
-        _dismiss()
-    _Process.team = _Process.team or Team(placement_group)
-    return _Process.team
+    if _process.workers is not None and _process.workers.placement_group.id != placement_group.id:
+        _shut_down_workers()
+    if _process.workers is None:
+        _process.workers = WorkerGroup(placement_group)
+    return _process.workers
 
 
-def _dismiss() -> None:
-    team, _Process.team = _Process.team, None
-    if team:
-        team.dismiss()
+def _shut_down_workers() -> None:
+    workers = _process.workers
+    _process.workers = None
+    if workers is not None:
+        workers.shutdown()

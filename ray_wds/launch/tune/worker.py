@@ -1,14 +1,15 @@
 """One rank of a trial, as a Ray actor. It outlives a trial, so that the next one starts warm."""
 
 import gc
+import importlib
 import os
 import shutil
 import socket
 import tempfile
 import threading
 import traceback
+from collections.abc import Iterator
 from datetime import timedelta
-from numbers import Number
 from typing import TYPE_CHECKING, Any
 
 import ray
@@ -16,101 +17,125 @@ from ray import cloudpickle
 
 from ray_wds.launch import ray_private, reporting
 from ray_wds.launch.tune import files
-from ray_wds.launch.tune.messages import Event, Job, Rendezvous, Seat
+from ray_wds.launch.tune.messages import Event, Placement, RankInfo, Rendezvous, TrialSpec
 
 if TYPE_CHECKING:
     from ray_wds.launch.tune.session import Session
 
-_UNWIND_S = 10  # for a stopped function's `finally` blocks, before its worker is killed
+# A stopped function gets this long to run its `finally` blocks before its worker is killed.
+_STOP_TIMEOUT_S = 10
 
 
 class Worker:
-    """The trial's process imports this class too, so torch is imported only inside methods."""
+    """Runs a trial's function in a thread, and returns each of its events to the trial's process.
 
+    For every trial, `WorkerGroup` calls `prepare`, `start`, `resume` after each event, `finish`
+    and `remove_scratch`. The trial's process imports this class too, so torch and the session are
+    imported only inside methods.
+    """
+
+    # `prepare` sets these for each trial.
+    _rank_info: RankInfo
+    _scratch: str
+    _restored_folder: str  # where this worker's copy of the checkpoint to resume from goes
+    _checkpoint_is_sent: bool  # whether that copy comes from the trial's process
+    # `start` sets these.
     _session: "Session"
     _thread: threading.Thread
+    # `send_chunk` sets this.
+    _outgoing_chunks: Iterator[files.Chunk]
 
     def __init__(self) -> None:
-        self._store: Any = None
+        self._tcp_store: Any = None  # Only rank 0 holds the store's server.
         ray_private.serve_tune_calls(
             reporting.report,
             lambda: self._session.get_checkpoint(),
             lambda: self._session.get_context(),
         )
 
-    def whereabouts(self) -> tuple[str, list[str], str]:
-        """Return the node, this worker's GPUs, and the node's folder for temporary files."""
-        node = ray.get_runtime_context().get_node_id()
-        return node, [str(gpu) for gpu in ray.get_gpu_ids()], tempfile.gettempdir()
+    def placement(self) -> Placement:
+        return Placement(
+            node_id=ray.get_runtime_context().get_node_id(),
+            gpus=[str(gpu) for gpu in ray.get_gpu_ids()],
+            temp_folder=tempfile.gettempdir(),
+        )
 
-    def open_store(self) -> Rendezvous:
-        """On rank 0, open the place where the ranks meet."""
-        import torch.distributed as dist
-
-        seat, host = self._seat, ray.util.get_node_ip_address()
-        if host == "127.0.0.1" and seat.local_world_size == seat.world_size:
-            # A TCP store would listen on every interface, and ask DNS for its clients' names.
-            with socket.create_server((host, 0)) as spare:
-                return Rendezvous(host, spare.getsockname()[1], f"{self._scratch}/store")
-        self._store = dist.TCPStore(host, 0, seat.world_size, True, wait_for_workers=False)
-        return Rendezvous(host, self._store.port, None)
-
-    def prepare(self, seat: Seat, checkpoint: Any, scratch: str) -> bool:
-        """Take a seat, and return whether the checkpoint must be sent to this node."""
-        self._seat, self._scratch = seat, scratch
-        if seat.visible_gpus:  # before CUDA starts; NCCL needs to see a node's other GPUs
-            os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(seat.visible_gpus)
-        import ray_wds.launch.tune.session  # noqa: F401  (slow, so all ranks do it at once)
+    def prepare(self, rank_info: RankInfo, checkpoint: Any, scratch: str) -> bool:
+        """Get ready for a trial, and return whether the checkpoint must be sent to this node."""
+        self._rank_info = rank_info
+        self._scratch = scratch
+        self._restored_folder = f"{scratch}/restored"
+        if rank_info.visible_gpus:
+            # NCCL needs to see the node's other GPUs, and this must be set before CUDA starts.
+            os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(rank_info.visible_gpus)
+        # Importing torch is slow. Here all ranks do it at the same time, instead of rank 0 first.
+        importlib.import_module("ray_wds.launch.tune.session")
 
         os.makedirs(scratch, mode=0o700)
-        self._received = files.is_local(checkpoint) and not os.path.isdir(checkpoint.path)
-        return self._received
+        self._checkpoint_is_sent = files.is_local(checkpoint) and not os.path.isdir(checkpoint.path)
+        return self._checkpoint_is_sent
 
-    def receive(self, piece: files.Piece) -> None:
-        files.write_piece(f"{self._scratch}/restored", piece)
+    def open_store(self) -> Rendezvous:
+        """On rank 0, open the store through which the ranks set up their process group."""
+        import torch.distributed as dist
 
-    def send(self, folder: str, index: int) -> files.Piece | None:
-        """Return a piece of a folder on this node, or None after the last."""
+        host = ray.util.get_node_ip_address()
+        world_size = self._rank_info.world_size
+        if host == "127.0.0.1" and self._rank_info.local_world_size == world_size:
+            # A Ray on loopback gets a file store. A TCP store would listen on every interface,
+            # and ask DNS for its clients' names. The free port only serves as MASTER_PORT.
+            with socket.create_server((host, 0)) as probe:
+                free_port = probe.getsockname()[1]
+            return Rendezvous(host, free_port, file=f"{self._scratch}/store")
+        self._tcp_store = dist.TCPStore(host, 0, world_size, is_master=True, wait_for_workers=False)
+        return Rendezvous(host, self._tcp_store.port, file=None)
+
+    def receive_chunk(self, chunk: files.Chunk) -> None:
+        """Store a chunk of the checkpoint to resume from."""
+        files.write_chunk(self._restored_folder, chunk)
+
+    def send_chunk(self, folder: str, index: int) -> files.Chunk | None:
+        """Return the next chunk of a folder, or None after the last. Index 0 starts the folder."""
         if index == 0:
-            self._pieces = files.pieces(folder)
-        return next(self._pieces, None)
+            self._outgoing_chunks = files.read_chunks(folder)
+        return next(self._outgoing_chunks, None)
 
-    def start(self, job: Job) -> Event:
+    def start(self, spec: TrialSpec) -> Event:
+        """Start the function, and return its first event."""
         from ray_wds.launch.tune.session import Session
 
-        checkpoint = job.checkpoint
-        if self._received:
-            checkpoint = type(checkpoint).from_directory(f"{self._scratch}/restored")
-        self._session = Session(self._seat, job.trial, checkpoint, self._scratch)
-        self._thread = threading.Thread(target=self._run, args=(job,), daemon=True)
+        checkpoint = spec.checkpoint
+        if self._checkpoint_is_sent:
+            checkpoint = type(checkpoint).from_directory(self._restored_folder)
+        self._session = Session(self._rank_info, spec.trial, checkpoint, self._scratch)
+        self._thread = threading.Thread(target=self._run, args=(spec,), daemon=True)
         self._thread.start()
         return self._session.events.get()
 
     def resume(self, reply: Any) -> Event:
+        """Answer the function's last event, and return its next."""
         self._session.replies.put(reply)
         return self._session.events.get()
 
     def collectives_begun(self) -> int:
-        from ray_wds.launch.tune.session import collectives_begun
-
-        return collectives_begun()
+        return ray_private.collectives_begun()
 
     def finish(self) -> bool:
-        """End the function where it waits and clean up. Return whether this worker is fit again."""
+        """End the function where it waits, and return whether this worker can run another trial."""
         import torch
         import torch.distributed as dist
 
-        from ray_wds.launch.tune.session import STOP
+        from ray_wds.launch.tune.session import STOP, set_current_session
 
         self._session.replies.put(STOP)
-        self._thread.join(_UNWIND_S)
+        self._thread.join(_STOP_TIMEOUT_S)
         if self._thread.is_alive():
             return False
         if dist.is_initialized():
             dist.destroy_process_group()
-        self._store = None
-        reporting.set_session(None)
-        gc.collect()  # a loader in a reference cycle would keep its processes
+        self._tcp_store = None
+        set_current_session(None)
+        gc.collect()  # A loader in a reference cycle would otherwise keep its processes.
         if torch.cuda.is_initialized():
             torch.cuda.empty_cache()
         return True
@@ -118,59 +143,85 @@ class Worker:
     def remove_scratch(self) -> None:
         shutil.rmtree(self._scratch, ignore_errors=True)
 
-    def _run(self, job: Job) -> None:
-        from ray_wds.launch.tune.session import plain_metrics
+    def _run(self, spec: TrialSpec) -> None:
+        """Run the function to its end in this thread, and post how it ended."""
+        from ray_wds.launch.tune.session import plain_result, set_current_session
 
         session = self._session
         try:
-            reporting.set_session(session)
+            set_current_session(session)
             ray_private.serve_train_calls(session)
-            self._join_ranks(job)
-            function, config = cloudpickle.loads(job.function), cloudpickle.loads(job.config)
-            try:
-                result = plain_metrics(function(config, self._restored_folder))
-            except SystemExit as exit:
-                if exit.code:
-                    raise
-                result = None
-            with reporting.taking_pending(None) as unreported:
-                kept = f"{self._scratch}/unreported"
-                folder = shutil.move(unreported.path, kept) if unreported else None
-            session.post("return", result if isinstance(result, dict | Number) else None, folder)
+            self._set_device_and_environment(spec)
+            self._init_process_group(spec)
+            result = plain_result(self._call_function(spec))
+            session.post("return", result, self._keep_unreported_checkpoint())
         except BaseException:
             # The process group stays up, so that no peer fails with a broken connection first.
             session.post("error", traceback.format_exc())
 
-    def _join_ranks(self, job: Job) -> None:
-        import torch
-        import torch.distributed as dist
+    def _call_function(self, spec: TrialSpec) -> Any:
+        function = cloudpickle.loads(spec.function)
+        config = cloudpickle.loads(spec.config)
+        try:
+            return function(config, self._fetch_checkpoint)
+        except SystemExit as exit:
+            if exit.code:
+                raise
+            return None
 
-        seat, timeout = self._seat, timedelta(seconds=job.timeout_s)
-        gpus = self.whereabouts()[1]
-        device = f"cuda:{seat.visible_gpus.index(gpus[0])}" if gpus else "cpu"
+    def _keep_unreported_checkpoint(self) -> str | None:
+        """Return a folder with the checkpoint written after the last report, if there is one."""
+        with reporting.checkpoint_to_report(None) as unreported:
+            if unreported is None:
+                return None
+            return str(shutil.move(unreported.path, f"{self._scratch}/unreported"))
+
+    def _set_device_and_environment(self, spec: TrialSpec) -> None:
+        """Select this rank's GPU, and set the variables that torchrun or Ray Train would set."""
+        import torch
+
+        rank_info = self._rank_info
+        gpus = self.placement().gpus
+        device = f"cuda:{rank_info.visible_gpus.index(gpus[0])}" if gpus else "cpu"
         if gpus and torch.cuda.is_available():
             torch.cuda.set_device(device)
         os.environ.update(
-            RANK=str(seat.rank),
-            WORLD_SIZE=str(seat.world_size),
-            LOCAL_RANK=str(seat.local_rank),
-            LOCAL_WORLD_SIZE=str(seat.local_world_size),
-            NODE_RANK=str(seat.node_rank),
-            MASTER_ADDR=job.store.host,
-            MASTER_PORT=str(job.store.port),
+            RANK=str(rank_info.rank),
+            WORLD_SIZE=str(rank_info.world_size),
+            LOCAL_RANK=str(rank_info.local_rank),
+            LOCAL_WORLD_SIZE=str(rank_info.local_world_size),
+            NODE_RANK=str(rank_info.node_rank),
+            MASTER_ADDR=spec.rendezvous.host,
+            MASTER_PORT=str(spec.rendezvous.port),
             ACCELERATE_TORCH_DEVICE=device,
         )
-        if "nccl" in job.backend and "TORCH_NCCL_BLOCKING_WAIT" not in os.environ:
+        if "nccl" in spec.backend and "TORCH_NCCL_BLOCKING_WAIT" not in os.environ:
             os.environ.setdefault("TORCH_NCCL_ASYNC_ERROR_HANDLING", "1")
-        host, port, file = job.store
-        store = dist.FileStore(file, -1) if file else self._store or dist.TCPStore(host, port)
+
+    def _init_process_group(self, spec: TrialSpec) -> None:
+        import torch.distributed as dist
+
+        store: dist.Store
+        if spec.rendezvous.file:
+            store = dist.FileStore(spec.rendezvous.file, -1)
+        elif self._tcp_store is not None:
+            store = self._tcp_store
+        else:
+            store = dist.TCPStore(spec.rendezvous.host, spec.rendezvous.port)
         dist.init_process_group(
-            job.backend, store=store, rank=seat.rank, world_size=seat.world_size, timeout=timeout
+            spec.backend,
+            store=store,
+            rank=self._rank_info.rank,
+            world_size=self._rank_info.world_size,
+            timeout=timedelta(seconds=spec.timeout_s),
         )
 
-    def _restored_folder(self) -> str | None:
+    def _fetch_checkpoint(self) -> str | None:
+        """Return a local folder with the checkpoint to resume from, or None if there is none."""
         checkpoint = self._session.checkpoint
-        if checkpoint is None or self._received:
-            return checkpoint and checkpoint.path
-        # A copy, since Tune may delete the original while the function still reads it.
-        return str(checkpoint.to_directory(f"{self._scratch}/restored"))
+        if checkpoint is None:
+            return None
+        if self._checkpoint_is_sent:
+            return str(checkpoint.path)
+        # The function gets a copy, since Tune may delete the original while it is being read.
+        return str(checkpoint.to_directory(self._restored_folder))

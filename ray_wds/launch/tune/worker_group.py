@@ -16,132 +16,186 @@ from ray.util.scheduling_strategies import (
 
 from ray_wds.launch.tune import files
 from ray_wds.launch.tune.lockstep import gather
-from ray_wds.launch.tune.messages import Event, Job, Rendezvous, Seat
+from ray_wds.launch.tune.messages import Event, Placement, RankInfo, Rendezvous, TrialSpec
 from ray_wds.launch.tune.worker import Worker
 
-_FINISH_S = 15
+_FINISH_TIMEOUT_S = 15
+_REMOVAL_TIMEOUT_S = 30
+_MAX_PINGS_AFTER_KILL = 100
 
 
-class Team:
+class WorkerGroup:
+    """One `Worker` actor for each bundle of a placement group. Its lists are ordered by rank."""
+
+    _timeout_s: float  # `prepare` sets this for each trial.
+
     def __init__(self, placement_group: Any) -> None:
         self.placement_group = placement_group
         bundles = placement_group.bundle_specs
         self.use_gpu = "GPU" in bundles[0]
-        actors = [_start(placement_group, i, bundle) for i, bundle in enumerate(bundles)]
-        places = ray.get([actor.whereabouts.remote() for actor in actors])
-        nodes = list(dict.fromkeys(node for node, _, _ in places))
-        ranked = sorted(range(len(actors)), key=lambda i: nodes.index(places[i][0]))
-        self._actors = [actors[i] for i in ranked]
-        self._nodes, gpus, self._temporary = zip(*(places[i] for i in ranked), strict=True)
-        self._seats = _seats(self._nodes, gpus)
-        self._scratch: list[str] = []
-        self._here = ray.get_runtime_context().get_node_id()
+        actors = [_start_worker(placement_group, i, bundle) for i, bundle in enumerate(bundles)]
+        placements: list[Placement] = ray.get([actor.placement.remote() for actor in actors])
+
+        # The workers on one node get consecutive ranks.
+        nodes = _distinct_nodes(placements)
+        order = sorted(range(len(actors)), key=lambda i: nodes.index(placements[i].node_id))
+        self._actors = [actors[i] for i in order]
+        self._placements = [placements[i] for i in order]
+        self._rank_infos = _rank_infos(self._placements)
+        self._scratch_folders: list[str] = []  # This is empty between trials.
+        self._own_node_id = ray.get_runtime_context().get_node_id()
 
     def prepare(self, checkpoint: Any, timeout_s: float) -> Rendezvous:
         """Get every worker ready for a trial, and return the address of their store."""
         self._timeout_s = timeout_s
-        self._scratch = [f"{folder}/ray_wds-{uuid.uuid4().hex}" for folder in self._temporary]
-        seated = zip(self._actors, self._seats, self._scratch, strict=True)
-        lacking = ray.get([a.prepare.remote(seat, checkpoint, path) for a, seat, path in seated])
-        if receivers := list(itertools.compress(self._actors, lacking)):
-            for piece in files.pieces(checkpoint.path):
-                stored = ray.put(piece)
-                ray.get([actor.receive.remote(stored) for actor in receivers])
+        self._scratch_folders = [
+            f"{placement.temp_folder}/ray_wds-{uuid.uuid4().hex}" for placement in self._placements
+        ]
+        calls = [
+            actor.prepare.remote(self._rank_infos[rank], checkpoint, self._scratch_folders[rank])
+            for rank, actor in enumerate(self._actors)
+        ]
+        lacks_checkpoint = ray.get(calls)
+        receivers = [actor for rank, actor in enumerate(self._actors) if lacks_checkpoint[rank]]
+        if receivers:
+            _send_folder(checkpoint.path, receivers)
         return ray.get(self._actors[0].open_store.remote())
 
-    def start(self, job: Job) -> list[Event]:
-        stored = ray.put(job)
-        calls = [actor.start.remote(stored) for actor in self._actors]
+    def start(self, spec: TrialSpec) -> list[Event]:
+        """Start the function on every rank, and return each rank's first event."""
+        spec_ref = ray.put(spec)
+        calls = [actor.start.remote(spec_ref) for actor in self._actors]
         return gather(self._actors, calls, self._timeout_s)
 
     def resume(self, reply: Any) -> list[Event]:
+        """Give every rank the reply to its last event, and return each rank's next event."""
         calls = [actor.resume.remote(reply) for actor in self._actors]
         return gather(self._actors, calls, self._timeout_s)
 
     def merged_checkpoint(self, events: list[Event]) -> str | None:
-        """Return a folder on this node with all the ranks' files. Rank 0's win a clash."""
+        """Return a folder on this node with all the ranks' checkpoint files, or None without any.
+
+        If several ranks wrote a file of the same name, the lowest rank's is kept.
+        """
         folders = {rank: event.folder for rank, event in enumerate(events) if event.folder}
         if not folders:
             return None
-        if len(folders) == 1 and self._nodes[min(folders)] == self._here:
-            return folders[min(folders)]
-        merged = f"{self._scratch[0]}/merged"
+        lowest_rank = min(folders)
+        if len(folders) == 1 and self._is_on_own_node(lowest_rank):
+            return folders[lowest_rank]
+        merged = f"{self._scratch_folders[0]}/merged"
         shutil.rmtree(merged, ignore_errors=True)
         for rank, folder in reversed(folders.items()):
-            if self._nodes[rank] == self._here:
+            if self._is_on_own_node(rank):
                 shutil.copytree(folder, merged, dirs_exist_ok=True)
-                continue
-            for index in itertools.count():
-                if (piece := ray.get(self._actors[rank].send.remote(folder, index))) is None:
-                    break
-                files.write_piece(merged, piece)
+            else:
+                _fetch_folder(self._actors[rank], folder, merged)
         return merged
 
     def finish(self) -> bool:
-        """End the trial on every worker, and return whether all can take another."""
-        with contextlib.suppress(RayError):
-            if all(ray.get([actor.finish.remote() for actor in self._actors], timeout=_FINISH_S)):
-                # Only now: a rank hangs if its store's folder goes while it closes the store.
-                removals = [actor.remove_scratch.remote() for actor in self._actors]
-                ray.get(removals, timeout=_FINISH_S)
-                self._scratch = []
-                return True
-        return False
+        """End the trial on every worker, and return whether all of them can run another."""
+        try:
+            calls = [actor.finish.remote() for actor in self._actors]
+            if not all(ray.get(calls, timeout=_FINISH_TIMEOUT_S)):
+                return False
+            # The folders go only after every rank has finished. Rank 0's may hold the file store,
+            # and a rank hangs if that folder is removed while it closes the store.
+            removals = [actor.remove_scratch.remote() for actor in self._actors]
+            ray.get(removals, timeout=_FINISH_TIMEOUT_S)
+        except RayError:
+            return False
+        self._scratch_folders = []
+        return True
 
-    def dismiss(self) -> None:
-        """Kill the workers, and remove what they could not."""
+    def shutdown(self) -> None:
+        """Kill the workers, and remove the scratch folders of a trial that did not finish."""
         for actor in self._actors:
             ray.kill(actor)
-        for actor in self._actors if self._scratch else ():  # until it can write no more
-            with contextlib.suppress(RayError):
-                for _ in range(100):
-                    ray.get(actor.whereabouts.remote(), timeout=_FINISH_S)
+        if self._scratch_folders:
+            for actor in self._actors:  # A worker that still runs could write to its folder again.
+                _wait_until_dead(actor)
+            self._remove_scratch_folders()
+
+    def _remove_scratch_folders(self) -> None:
         removals = []
-        for node, folder in zip(self._nodes, self._scratch, strict=False):
-            if node == self._here:
-                _remove(folder)
+        for rank, folder in enumerate(self._scratch_folders):
+            if self._is_on_own_node(rank):
+                _remove_folder(folder)
             else:
-                there = NodeAffinitySchedulingStrategy(node, soft=False)
-                removals.append(
-                    ray.remote(num_cpus=0, scheduling_strategy=there)(_remove).remote(folder)
-                )
+                on_node = NodeAffinitySchedulingStrategy(self._placements[rank].node_id, soft=False)
+                task = ray.remote(num_cpus=0, scheduling_strategy=on_node)(_remove_folder)
+                removals.append(task.remote(folder))
         if removals:
-            ray.wait(removals, num_returns=len(removals), timeout=30)
+            ray.wait(removals, num_returns=len(removals), timeout=_REMOVAL_TIMEOUT_S)
+
+    def _is_on_own_node(self, rank: int) -> bool:
+        """Tell whether a rank runs on the same node as the trial's own process."""
+        return bool(self._placements[rank].node_id == self._own_node_id)
 
 
-def _start(placement_group: Any, index: int, bundle: dict[str, float]) -> Any:
-    others = {name: n for name, n in bundle.items() if name not in ("CPU", "GPU", "memory")}
-    return (
-        ray.remote(Worker)
-        .options(
-            num_cpus=bundle.get("CPU", 0),
-            num_gpus=bundle.get("GPU", 0),
-            memory=bundle.get("memory"),
-            resources=others,
-            max_concurrency=3,
-            scheduling_strategy=PlacementGroupSchedulingStrategy(placement_group, index),
-        )
-        .remote()
+def _start_worker(placement_group: Any, index: int, bundle: dict[str, float]) -> Any:
+    custom_resources = {
+        name: amount for name, amount in bundle.items() if name not in ("CPU", "GPU", "memory")
+    }
+    actor_class = ray.remote(Worker).options(
+        num_cpus=bundle.get("CPU", 0),
+        num_gpus=bundle.get("GPU", 0),
+        memory=bundle.get("memory"),
+        resources=custom_resources,
+        max_concurrency=3,  # It must answer other calls while `start` or `resume` blocks.
+        scheduling_strategy=PlacementGroupSchedulingStrategy(placement_group, index),
     )
+    return actor_class.remote()
 
 
-def _seats(nodes: Sequence[str], gpus: Sequence[list[str]]) -> list[Seat]:
-    distinct = list(dict.fromkeys(nodes))
-    seats = []
-    for rank, node in enumerate(nodes):
-        neighbours = [other for other in range(len(nodes)) if nodes[other] == node]
-        seats.append(
-            Seat(
+def _distinct_nodes(placements: Sequence[Placement]) -> list[str]:
+    """Return the IDs of the workers' nodes, in the order in which they first appear."""
+    return list(dict.fromkeys(placement.node_id for placement in placements))
+
+
+def _rank_infos(placements: Sequence[Placement]) -> list[RankInfo]:
+    nodes = _distinct_nodes(placements)
+    rank_infos = []
+    for rank, placement in enumerate(placements):
+        ranks_on_node = [
+            other_rank
+            for other_rank, other in enumerate(placements)
+            if other.node_id == placement.node_id
+        ]
+        gpus_on_node = {gpu for other_rank in ranks_on_node for gpu in placements[other_rank].gpus}
+        rank_infos.append(
+            RankInfo(
                 rank=rank,
-                world_size=len(nodes),
-                local_rank=neighbours.index(rank),
-                local_world_size=len(neighbours),
-                node_rank=distinct.index(node),
-                visible_gpus=sorted({gpu for other in neighbours for gpu in gpus[other]}),
+                world_size=len(placements),
+                local_rank=ranks_on_node.index(rank),
+                local_world_size=len(ranks_on_node),
+                node_rank=nodes.index(placement.node_id),
+                visible_gpus=sorted(gpus_on_node),
             )
         )
-    return seats
+    return rank_infos
 
 
-def _remove(folder: str) -> None:
+def _send_folder(folder: str, actors: list[Any]) -> None:
+    for chunk in files.read_chunks(folder):
+        chunk_ref = ray.put(chunk)
+        ray.get([actor.receive_chunk.remote(chunk_ref) for actor in actors])
+
+
+def _fetch_folder(actor: Any, folder: str, target: str) -> None:
+    for index in itertools.count():
+        chunk = ray.get(actor.send_chunk.remote(folder, index))
+        if chunk is None:
+            return
+        files.write_chunk(target, chunk)
+
+
+def _wait_until_dead(actor: Any) -> None:
+    """Call a killed actor until a call fails, since `ray.kill` returns before the actor is gone."""
+    with contextlib.suppress(RayError):
+        for _ in range(_MAX_PINGS_AFTER_KILL):
+            ray.get(actor.placement.remote(), timeout=_FINISH_TIMEOUT_S)
+
+
+def _remove_folder(folder: str) -> None:
     shutil.rmtree(folder, ignore_errors=True)

@@ -118,7 +118,7 @@ def by_case(analysis):
 
 
 @pytest.mark.core
-def test_functions_of_every_kind_run_on_one_warm_team(sweep):
+def test_functions_of_every_kind_run_on_one_warm_worker_group(sweep):
     cases = ["old_style", "trainer_style", "kept_or_not", "slow_to_stop", "old_style"]
     analysis = sweep(
         DistributedTrainableCreator(dispatch, num_workers=2),
@@ -150,7 +150,7 @@ def test_ranks_on_two_nodes_restore_merge_and_run_lightning(sweep, images, tmp_p
         context = ray.train.get_context()
         labels = ray.get_runtime_context().get_node_labels()
         return seen | {
-            "seats": gathered(
+            "rank_infos": gathered(
                 (context.get_node_rank(), context.get_local_rank(), labels.get("zone"))
             )
         }
@@ -162,7 +162,7 @@ def test_ranks_on_two_nodes_restore_merge_and_run_lightning(sweep, images, tmp_p
         restore=str(tmp_path / "start"),
     ).trials
     assert '"starts": [1, 1]' in Path(trial.path, "result.json").read_text()
-    assert trial.last_result["seats"] == [(0, 0, "far"), (1, 0, None)]
+    assert trial.last_result["rank_infos"] == [(0, 0, "far"), (1, 0, None)]
     assert trial.last_result["seen"] == sorted([*range(23)] * 2)
     assert os.listdir(trial.checkpoint.path) == ["checkpoint.ckpt"]
 

@@ -1,0 +1,56 @@
+"""The host for a TorchTrainer's worker."""
+
+from typing import Any
+
+import ray.train
+import ray.train.torch
+
+from ray_wds.launch.hosts.folder_host import FolderHost
+from ray_wds.launch.hosts.folders import Folder, checkpoint_name
+from ray_wds.training.host import Report
+from ray_wds.training.state.checkpoint import FILE_NAME, CheckpointFile
+
+
+class TrainHost(FolderHost):
+    """The host under Ray Train, which chooses the device and the folder and gets the reports."""
+
+    def __init__(self, scratch: str) -> None:
+        context = ray.train.get_context()
+        storage = context.get_storage()
+        folder = Folder(storage.storage_filesystem, storage.experiment_fs_path)
+        device = ray.train.torch.get_device()
+        super().__init__(context.get_experiment_name(), folder, device, scratch)
+        self._last_preemption_info: Any = None
+
+    def own_checkpoint(self) -> CheckpointFile | None:
+        # The folder decides, since Ray does not know of a checkpoint that was written without Ray
+        # or just before a kill.
+        latest = self.folder.latest_checkpoint()
+        known_to_ray = ray.train.get_checkpoint()
+        if latest is None:
+            return None
+        registered = known_to_ray is not None and known_to_ray.path == latest.path
+        return self._read_checkpoint_in(latest, own=True, registered=registered)
+
+    def report(self, report: Report) -> None:
+        def publish(checkpoint: ray.train.Checkpoint, name: str) -> ray.train.Checkpoint:
+            # Ray's own copy could leave half a file, which would look like the latest checkpoint.
+            folder = self.folder.publish(f"{checkpoint.path}/{FILE_NAME}", name)
+            return ray.train.Checkpoint(folder.path, folder.filesystem)
+
+        # Stale scores are left out, so that this checkpoint cannot be taken for the best.
+        with self._staged_checkpoint(report) as staged:
+            ray.train.report(
+                report.metrics,
+                checkpoint=ray.train.Checkpoint.from_directory(staged) if staged else None,
+                checkpoint_dir_name=checkpoint_name(report.metrics["step"], report.scored),
+                checkpoint_upload_fn=publish,
+            )
+
+    def preemption_is_near(self) -> bool:
+        if not hasattr(ray.train, "get_preemption_info"):  # Older versions of Ray lack it.
+            return False
+        info = ray.train.get_preemption_info()
+        is_new = info is not None and info != self._last_preemption_info
+        self._last_preemption_info = info
+        return is_new
