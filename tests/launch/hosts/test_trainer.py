@@ -2,26 +2,35 @@
 
 import json
 import os
+import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 import ray.train
 import torch
+import torch.distributed as dist
 from ray.train import FailureConfig, RunConfig, ScalingConfig
 from ray.train.torch import TorchTrainer
 
 import ray_wds
 from ray_wds import ConfigError, distributed_checkpoint_dir, report, train_loop
 from ray_wds.launch.ray_private import SNAPSHOT_FILE, snapshot_folders
-from tests.support.processes import on_ranks, python
+from tests.support.processes import on_ranks, python, wait_until
 from tests.support.runs import KillOnce, assert_same_weights, checkpoints, load
 
 pytestmark = pytest.mark.usefixtures("cluster")
 
 
-def fit(function, config, folder, workers=2, selector=None, **options):
+@pytest.fixture(autouse=True)
+def without_preemption_watcher(monkeypatch):
+    """Spare each worker group the start of a process that only one of these tests needs."""
+    monkeypatch.setenv("RAY_TRAIN_ENABLE_PREEMPTION_WATCHER", "0")
+
+
+def fit(function, config, folder, scaling=None, **options):
     run = RunConfig(name="run", storage_path=str(folder), **options)
-    scaling = ScalingConfig(num_workers=workers, **{"label_selector": selector} if selector else {})
+    scaling = scaling or ScalingConfig(num_workers=2)
     return TorchTrainer(
         function, train_loop_config=config, scaling_config=scaling, run_config=run
     ).fit()
@@ -50,21 +59,54 @@ def test_a_killed_rank_is_restarted_and_the_weights_are_an_unbroken_runs(images,
     assert set(listed) <= set(stored)
 
 
-def test_the_helpers_and_the_checks_on_an_elastic_trainer(images, tmp_path):
+def test_an_elastic_run_grows_in_mid_epoch_and_then_uses_the_helpers(cluster, images, tmp_path):
+    """Epoch 1 runs without Ray. One rank goes on to step 21, and two ranks finish the run."""
+    config = images | {"epochs": 3, "checkpoint_every_steps": 3}
+    unbroken = config | {"storage_path": tmp_path, "name": "unbroken"}
+    first_epoch = config | {"storage_path": tmp_path, "name": "run", "epochs": 1}
+    on_ranks(1, lambda: [train_loop(unbroken), train_loop(first_epoch)])
+
+    def loss(output, target):
+        """Cross-entropy that holds a lone rank after step 21, until Ray replaces it."""
+        if dist.get_world_size() == 1 and list(tmp_path.glob("run/checkpoint_*21_*/*.pt")):
+            (tmp_path / "held").touch()
+            time.sleep(300)
+        return torch.nn.functional.cross_entropy(output, target)
+
     def function():
-        rank = ray.train.get_context().get_world_rank()
-        with pytest.raises(ConfigError, match=r"num_workers=5, but the world size is 2"):
+        rank, size = ray.train.get_context().get_world_rank(), dist.get_world_size()
+        if rank == 0:
+            with (tmp_path / "starts").open("a") as file:
+                print(f"{size} from step {load(tmp_path / 'run')['metrics']['step']}", file=file)
+        with pytest.raises(ConfigError, match=f"num_workers=5, but the world size is {size}"):
             train_loop(images | {"num_workers": 5})
         with pytest.raises(ConfigError, match="workers run in another directory"):
             train_loop(images | {"train_shards": "data/train.tar"})
-        assert train_loop(images | {"epochs": 2})["step"] == 16
+        if size == 1:
+            assert train_loop(images | {"epochs": 2})["step"] == 16
+        assert train_loop(config | {"loss": loss})["step"] == 24
         with distributed_checkpoint_dir(step=0) as path:
             Path(path, f"from-{rank}").touch()
         report(in_adapter=ray_wds.is_distributed_trainable())
         assert not os.path.exists(path)
 
-    train_loop(images | {"storage_path": tmp_path, "name": "run"})  # its first epoch, without Ray
-    result = fit(function, None, tmp_path, workers=(2, 2))
+    # Of the fixture's nodes only one has this resource, and it has enough for one rank.
+    scaling = ScalingConfig(
+        num_workers=(1, 2), resources_per_worker={"far": 2}, elastic_resize_monitor_interval_s=0.5
+    )
+    # The trainer runs in a thread, so that this one can add a node in mid-run.
+    with ThreadPoolExecutor(1) as pool:
+        fitting = pool.submit(fit, function, None, tmp_path, scaling)
+        wait_until(lambda: (tmp_path / "held").exists() or fitting.done(), timeout=300)
+        node = cluster.add_node(num_cpus=0, resources={"far": 2}, object_store_memory=10**8)
+        try:
+            result = fitting.result()
+        finally:
+            cluster.remove_node(node)
+
+    assert (tmp_path / "starts").read_text().splitlines() == ["1 from step 8", "2 from step 21"]
+    assert_same_weights(tmp_path / "run", tmp_path / "unbroken", tolerance=1e-6)
+    assert load(tmp_path / "run")["metrics"]["step"] == 24
     assert result.metrics == {"in_adapter": False}
     assert os.listdir(result.checkpoint.path) == ["from-0"]
     assert result.best_checkpoints[0][1]["step"] == 16
@@ -72,12 +114,13 @@ def test_the_helpers_and_the_checks_on_an_elastic_trainer(images, tmp_path):
 
 @pytest.mark.skipif(not hasattr(ray.train, "get_preemption_info"), reason="Ray gives no warning")
 def test_a_warning_of_preemption_brings_a_checkpoint(cluster, images, tmp_path, monkeypatch):
+    monkeypatch.delenv("RAY_TRAIN_ENABLE_PREEMPTION_WATCHER")
     monkeypatch.setenv("RAY_TRAIN_PREEMPTION_POLL_INTERVAL_S", "0.1")
     spot, address = cluster.add_node(num_cpus=2, object_store_memory=10**8), cluster.address
     drain = ["drain-node", "--address", address, "--node-id", spot.node_id]
     drain += ["--reason", "DRAIN_NODE_REASON_PREEMPTION", "--reason-message", "a test"]
     drain += ["--deadline-remaining-seconds", 300]
-    on_spot = {"ray.io/node-id": spot.node_id}
+    on_spot = ScalingConfig(num_workers=2, label_selector={"ray.io/node-id": spot.node_id})
 
     def loss(output, target):
         if torch.distributed.get_rank() == 0 and not (tmp_path / "warned").exists():
@@ -90,7 +133,7 @@ def test_a_warning_of_preemption_brings_a_checkpoint(cluster, images, tmp_path, 
     once = FailureConfig(max_preemption_failures=0)
     try:
         with pytest.raises(ray.train.TrainingFailedError, match="the node would go now"):
-            fit(train_loop, endless, tmp_path, selector=on_spot, failure_config=once)
+            fit(train_loop, endless, tmp_path, on_spot, failure_config=once)
     finally:
         cluster.remove_node(spot)
     (saved,) = checkpoints(tmp_path / "run")
