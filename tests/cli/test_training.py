@@ -2,14 +2,18 @@
 
 import os
 import re
+from unittest import mock
 
+import pytest
+
+from ray_wds.cli.main import main
 from tests.support.processes import flags, interrupted, is_alive, python
 from tests.support.runs import checkpoints, load
 
 RAY_WDS = ("-m", "ray_wds")
 
 
-def test_the_demo_learns_calmly_beside_a_cluster_and_leaves_the_home_alone(cluster, tmp_path):
+def test_the_demo_learns_quietly_beside_a_cluster_and_leaves_the_home_alone(cluster, tmp_path):
     (home := tmp_path / "home").mkdir()
     ours = ("RAY_USAGE", "RAY_ENABLE", "RAY_AUTH", "RAY_DEDUP", "RAY_WDS", "GLOO", "CUDA")
     bare = {name: value for name, value in os.environ.items() if not name.startswith(ours)}
@@ -34,6 +38,44 @@ def test_more_gpus_than_the_cluster_has(cluster, images, tmp_path):
     assert done.returncode == 1
     assert done.stderr.startswith("error: The workers need 3 GPUs, but the cluster has 2")
     assert "Traceback" not in done.stderr
+
+
+class WouldStart(Exception):
+    """Ends a command at the point where it hands its run to Ray."""
+
+
+@pytest.mark.parametrize("command", ["train", "tune"])
+@pytest.mark.parametrize(
+    ("words", "count", "bundle"),
+    [
+        (["--no-use-gpu"], 1, {"CPU": 1}),
+        (["--no-use-gpu", "--num-workers", "3"], 3, {"CPU": 1}),
+        (["--no-use-gpu", "--num-cpus-per-worker", "0.5"], 1, {"CPU": 0.5}),
+        (["--use-gpu", "--num-workers", "1"], 1, {"CPU": 1, "GPU": 1}),
+    ],
+)
+def test_the_flags_decide_what_is_reserved(
+    cluster, images, tmp_path, command, words, count, bundle
+):
+    place = {"address": cluster.address, "storage_path": tmp_path}
+    with (
+        mock.patch.dict(os.environ),
+        mock.patch("ray.init"),  # The fixture is connected already, and must stay so.
+        mock.patch("ray.shutdown"),
+        mock.patch("ray.train.torch.TorchTrainer", side_effect=WouldStart) as trainer,
+        mock.patch("ray.tune.Tuner", side_effect=WouldStart) as tuner,
+    ):
+        tuner.can_restore.return_value = False
+        with pytest.raises(WouldStart):
+            main([command, *words, *flags(images | place)])
+
+    if command == "train":
+        scaling = trainer.call_args.kwargs["scaling_config"]
+        assert scaling.num_workers == count
+        assert scaling.total_resources == {name: count * each for name, each in bundle.items()}
+    else:
+        trainable, config = tuner.call_args.args[0], tuner.call_args.kwargs["param_space"]
+        assert trainable._resources(config).bundles == [bundle] * count
 
 
 def test_as_a_torchrun_rank_ctrl_c_leaves_nothing_and_says_how_to_go_on(

@@ -5,6 +5,8 @@ import inspect
 import pytest
 import ray
 import ray.train
+import torch
+import torch.distributed as dist
 from ray.train.v2._internal.constants import CHECKPOINT_MANAGER_SNAPSHOT_FILENAME
 from ray.train.v2._internal.execution import train_fn_utils
 from ray.train.v2.api.context import TrainContext
@@ -15,6 +17,7 @@ from ray_wds.launch import ray_private
 from ray_wds.launch.tune import session
 from ray_wds.launch.tune.context import Context
 from ray_wds.launch.tune.trial import TrialMixin
+from tests.support.processes import on_ranks
 
 pytestmark = pytest.mark.core
 
@@ -46,6 +49,15 @@ def test_tune_builds_the_trial_from_our_mixin():
     built = wrap_function(DistributedTrainableCreator(lambda config: None))
     for name in ("save", "step", "reset_config", "cleanup"):
         assert getattr(built, name) is getattr(TrialMixin, name)
+
+
+def test_torch_still_counts_the_collectives_that_a_rank_has_begun():
+    def count_one():
+        before = ray_private.collectives_begun()
+        dist.all_reduce(torch.ones(1))
+        return ray_private.collectives_begun() - before
+
+    assert on_ranks(2, count_one) == [1, 1]
 
 
 def test_the_snapshots_name():

@@ -17,6 +17,7 @@ def test_keywords_and_then_the_trials_config_decide():
     assert reserved(**options).bundles == [{"CPU": 3, "GPU": 1}] * 2
     config = {"use_gpu": False, "num_workers": 3, "num_cpus_per_worker": 0.5}
     assert reserved(config, **options).bundles == [{"CPU": 0.5}] * 3
+    assert reserved({"use_gpu": True}).bundles == [{"CPU": 1, "GPU": 1}]
 
 
 def test_a_scaling_config_reserves_what_it_would_for_a_trainer():
