@@ -21,6 +21,7 @@ from tests.support.shards import write_images
 @pytest.fixture(autouse=True)
 def in_scratch(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("RAY_TRAIN_ENABLE_PREEMPTION_WATCHER", "0")  # It is slow to start.
 
 
 def test_the_readme(cluster, tmp_path):
@@ -80,6 +81,7 @@ def test_image_and_text():
     assert rest[-1] < first[0]
 
 
+@pytest.mark.ray
 def test_a_job_brings_the_package_to_a_head_and_a_worker(images, tmp_path):
     # An environment with the project's dependencies, but without the project.
     venv.create(tmp_path / "env", symlinks=True)
@@ -88,7 +90,11 @@ def test_a_job_brings_the_package_to_a_head_and_a_worker(images, tmp_path):
         if "ray_wds" not in entry.name:
             (packages / entry.name).symlink_to(entry)
     ray = write_ray_command(tmp_path / "env/bin")
-    env = os.environ | {"PATH": f"{tmp_path}/env/bin:{os.environ['PATH']}", "PYTHONPATH": ""}
+    others = [path for path in os.environ["PYTHONPATH"].split(os.pathsep) if path != str(ROOT)]
+    env = os.environ | {
+        "PATH": f"{tmp_path}/env/bin:{os.environ['PATH']}",
+        "PYTHONPATH": os.pathsep.join(others),
+    }
     assert subprocess.run(
         ["python", "-c", "import ray_wds"], env=env, capture_output=True
     ).returncode

@@ -4,12 +4,17 @@ Tune restores only what the same version of Ray stored, so no sweep is kept in `
 release is taken from the repository's history instead, and starts one here.
 """
 
+import json
 import os
 import subprocess
+from pathlib import Path
 
 import pytest
+import ray
+import torch
 from ray import cloudpickle, tune
 
+import ray_wds
 from tests.support.isolation import ROOT
 from tests.support.processes import flags, interrupted, python
 from tests.support.runs import checkpoints, load
@@ -26,20 +31,40 @@ def first_release(tmp_path_factory):
     if archive.returncode:
         pytest.skip("this copy lacks the repository's history")
     subprocess.run(["tar", "-x", "-C", folder], input=archive.stdout, check=True)
-    env = os.environ | {"PYTHONPATH": str(folder)}
+    env = os.environ | {"PYTHONPATH": f"{folder}{os.pathsep}{os.environ['PYTHONPATH']}"}
     assert python("-m", "ray_wds", "--version", cwd=folder, env=env).stdout == "ray-wds 0.1.0\n"
     return env
 
 
-def test_an_interrupted_pbt_sweep_of_the_command(first_release, images, tmp_path):
+def loss_that_notes_the_release(output, target):
+    Path(Path.home(), f"trained-by-{ray_wds.__version__}").touch()
+    return torch.nn.functional.cross_entropy(output, target)
+
+
+def releases_that_trained():
+    return {path.name.removeprefix("trained-by-") for path in Path.home().glob("trained-by-*")}
+
+
+def test_an_interrupted_pbt_sweep_of_the_command(first_release, cluster, images, tmp_path):
     sweep = {"search": "lr=0.001:0.01", "scheduler": "pbt", "trials": 2, "epochs": 4, "name": "s"}
-    one_at_a_time = {"num_workers": 1, "num_cpus_per_worker": os.cpu_count()}
-    command = ["-m", "ray_wds", "tune", "--no-use-gpu", *flags(images | sweep | one_at_a_time)]
+    sweep |= {"loss": f"{__name__}:loss_that_notes_the_release"}
+    a_node_each = {"address": cluster.address, "num_workers": 1, "num_cpus_per_worker": 2}
+    command = ["-m", "ray_wds", "tune", "--no-use-gpu", *flags(images | sweep | a_node_each)]
 
     def stored():
         return {path: path.stat().st_mtime_ns for path in tmp_path.glob("runs/s/*/*/*.pt")}
 
-    output, _ = interrupted(command, lambda: len(stored()) >= 2, tmp_path, first_release)
+    # The job's runtime environment makes the cluster's workers import the first release too.
+    job = {"runtime_env": {"env_vars": {"PYTHONPATH": first_release["PYTHONPATH"]}}}
+    env = first_release | {"RAY_JOB_CONFIG_JSON_ENV_VAR": json.dumps(job)}
+    # With one of the two nodes taken, the trials take turns and cannot finish before Ctrl-C.
+    taken = ray.util.placement_group([{"CPU": 2}])
+    try:
+        assert taken.wait(60)
+        output, _ = interrupted(command, lambda: len(stored()) >= 2, tmp_path, env)
+    finally:
+        ray.util.remove_placement_group(taken)
+    assert releases_that_trained() == {"0.1.0"}
     assert "run the same command with --name s" in output
     before = stored()
     assert len(before) < 2 * 4
@@ -47,6 +72,7 @@ def test_an_interrupted_pbt_sweep_of_the_command(first_release, images, tmp_path
     done = python(*command, cwd=tmp_path)
     assert "Continuing the sweep" in done.stderr
     assert "failed" not in done.stdout
+    assert releases_that_trained() == {"0.1.0", ray_wds.__version__}
     trials = list(tmp_path.glob("runs/s/trial_*"))
     assert [load(trial)["metrics"]["epoch"] for trial in trials] == [4, 4]
     first = min(before, key=before.get)
