@@ -19,12 +19,13 @@ def stay_on_this_machine():
     for name in list(os.environ):
         if name.startswith("AWS_") or name.upper().endswith("_PROXY") or name == "RAY_ADDRESS":
             del os.environ[name]
+    path = [os.environ.get("PYTHONPATH"), str(ROOT), str(ROOT / "tests/support/startup")]
     os.environ.update(
         HOME=home,
         TMPDIR=home,
         RAY_TMPDIR=home,
         RAY_WDS_CACHE=f"{home}/cache",
-        PYTHONPATH=os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(ROOT)])),
+        PYTHONPATH=os.pathsep.join(filter(None, path)),
         RAY_AUTH_TOKEN=secrets.token_hex(32),
         RAY_USAGE_STATS_ENABLED="0",
         RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",
