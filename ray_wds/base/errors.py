@@ -3,16 +3,26 @@
 import difflib
 from collections.abc import Iterable
 
+_LONGEST_MESSAGE = 900  # characters
+_LONGEST_WORD = 300
 
-class ConfigError(ValueError):
+
+class UserError(Exception):
+    """An error whose message is tidied, since it quotes names and values from outside."""
+
+    def __init__(self, *args: object) -> None:
+        super().__init__(*(tidy(arg) if isinstance(arg, str) else arg for arg in args))
+
+
+class ConfigError(UserError, ValueError):
     """Settings are wrong, or do not fit the data or the cluster. Never counted as bad data."""
 
 
-class ShardError(Exception):
+class ShardError(UserError):
     """A shard cannot be found or read."""
 
 
-class SampleError(ValueError):
+class SampleError(UserError, ValueError):
     """One sample is bad. `Loader(on_error="skip")` passes over it."""
 
 
@@ -25,14 +35,19 @@ def unknown(kind: str, name: object, known: Iterable[str]) -> ConfigError:
     return ConfigError(f"Unknown {kind} {name!r}. Choose from: {', '.join(choices)}.")
 
 
-def check_count(name: str, value: object, least: int = 1) -> None:
-    """Refuse a setting that is given and is not a whole number of at least `least`."""
-    if value is None:
-        return
-    if isinstance(value, bool) or not hasattr(value, "__index__") or value.__index__() < least:
-        raise ConfigError(f"{name} must be a whole number of at least {least}, not {value!r}.")
-
-
 def printable(text: str) -> str:
     """Escape control codes and stray bytes, which names in a foreign tar may hold."""
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+def tidy(message: str) -> str:
+    """Make a message printable and short. Its start says what is wrong, and its end what to do."""
+    words = (_shortened(printable(word), _LONGEST_WORD) for word in message.split(" "))
+    return _shortened(" ".join(words), _LONGEST_MESSAGE)
+
+
+def _shortened(text: str, longest: int) -> str:
+    if len(text) <= longest:
+        return text
+    kept = (longest - len("[...]")) // 2
+    return f"{text[:kept]}[...]{text[-kept:]}"

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from ray_wds.base.environment import environment
-from ray_wds.base.errors import check_count
+from ray_wds.base.values import as_count
 from ray_wds.data.loader.options import LoaderOptions
 from ray_wds.data.plan.exact import ExactPlanner
 from ray_wds.data.source.data_source import DataSource
@@ -32,8 +32,8 @@ class Scenario:
 
     def __post_init__(self) -> None:
         for name in ("world_size", "batch_size", "repeats", "epochs"):
-            check_count(name, getattr(self, name))
-        check_count("loader_workers", self.loader_workers, least=0)
+            as_count(name, getattr(self, name))
+        as_count("loader_workers", self.loader_workers, least=0)
 
 
 @dataclass(frozen=True)

@@ -33,7 +33,9 @@ class TrainConfig:
     )
     val_shards: DataSource | Shards | None = key("Shards to validate on.", check=keys.as_shards)
     preset: str = choice("Image pipeline.", "imagenet", ("imagenet", "cifar", "plain"))
-    image_size: int | Sequence[int] | None = key("Side in pixels, if not the preset's.", kind=int)
+    image_size: int | Sequence[int] | None = key(
+        "Side in pixels, if not the preset's.", check=keys.as_sides, kind=int
+    )
     image_field: str | None = key("Field of the image, if not jpg, jpeg, png or webp.")
     label_field: str = key("Field of the label, or a path in one: json.label.", "cls")
     transform: Named | None = key("Raw sample to (input, target); replaces the preset.")
@@ -56,7 +58,7 @@ class TrainConfig:
     lr: float = number("Peak learning rate.", 0.1)
     momentum: float = number("SGD's momentum.", 0.9)
     weight_decay: float = number("Weight decay.", 0.0)
-    clip_grad: float | None = number("Largest norm of the gradient.")
+    clip_grad: float | None = number("Largest norm of the gradient; 0 does not clip.")
     lr_schedule: str = choice("After warm-up.", "constant", ("constant", "multistep", "cosine"))
     warmup_epochs: float = number("Epochs of linear warm-up.", 0.0)
     lr_milestones: Sequence[float] | None = key(
@@ -70,7 +72,7 @@ class TrainConfig:
     val_steps: int | None = count("Validate on only this many batches.")
     val_every_steps: int | None = count("Validate every so many steps, besides each epoch.")
     checkpoint_every_steps: int | None = count("Checkpoint every so many steps too.")
-    checkpoint_every_s: float | None = number("Checkpoint every so many seconds too.")
+    checkpoint_every_s: float | None = number("Checkpoint every so many seconds too; 0 does not.")
     keep_checkpoints: int | None = count("Keep only the latest so many.")
     resume_from: Location | None = key(
         "Checkpoint or run folder to continue from.", check=keys.as_checkpoint
@@ -81,7 +83,7 @@ class TrainConfig:
     storage_path: Location | None = key(
         "Folder or URL that holds runs; ./runs by default.", check=keys.as_location
     )
-    name: str | None = key("The run's folder. Running again under it resumes.")
+    name: str | None = key("The run's folder. Running again under it resumes.", check=keys.as_name)
     trackers: Sequence[Any] = key(
         "Any of jsonl, tensorboard, mlflow, wandb and neptune.",
         ("jsonl", "tensorboard"),

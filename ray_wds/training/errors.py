@@ -1,11 +1,11 @@
 """The errors of training that a user can act on."""
 
-from ray_wds.base.errors import ConfigError, SampleError, ShardError
+from ray_wds.base.errors import UserError
 
 
-class CheckpointError(ValueError):
+class CheckpointError(UserError, ValueError):
     """A checkpoint is missing, damaged, too new, or from another model or data set."""
 
 
 # Their messages say it all, so the command line shows them without a traceback.
-USER_ERRORS = (CheckpointError, ConfigError, FloatingPointError, SampleError, ShardError)
+USER_ERRORS = (UserError, FloatingPointError)

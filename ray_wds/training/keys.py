@@ -1,16 +1,16 @@
 """The kinds of key that `TrainConfig` has: how each is checked, and what flag it becomes."""
 
-import math
-import os
-from collections.abc import Callable, Mapping
+import functools
+from collections.abc import Callable
 from dataclasses import field
 from typing import Any
 
 import numpy as np
 
-from ray_wds.base.errors import ConfigError, check_count, unknown
+from ray_wds.base.errors import ConfigError, unknown
 from ray_wds.base.sizes import parse_size
-from ray_wds.data.source.data_source import DataSource
+from ray_wds.base.values import as_count, as_number, as_path, as_switch, meant_switch
+from ray_wds.data.source.data_source import DataSource, checked_counts
 from ray_wds.data.storage.patterns import absolute, absolute_patterns
 
 Check = Callable[[str, Any], Any]  # takes a key's name and value, and returns the value to keep
@@ -30,31 +30,15 @@ def key(
 
 
 def count(help: str, default: int | None = None, least: int = 1) -> Any:
-    def check(name: str, value: Any) -> Any:
-        if isinstance(value, float) and value.is_integer():
-            value = int(value)
-        check_count(name, value, least)
-        return value
-
-    return key(help, default, check=check, kind=int)
+    return key(help, default, check=functools.partial(as_count, least=least), kind=int)
 
 
 def number(help: str, default: float | None = None) -> Any:
-    def check(name: str, value: Any) -> Any:
-        if not (isinstance(value, int | float) and 0 <= value < math.inf):
-            raise ConfigError(f"{name} must be a number of at least 0, not {value!r}.")
-        return value
-
-    return key(help, default, check=check, kind=float)
+    return key(help, default, check=as_number, kind=float)
 
 
 def switch(help: str, default: bool | None = False) -> Any:
-    def check(name: str, value: Any) -> Any:
-        if value not in (True, False):
-            raise ConfigError(f"{name} must be True or False, not {value!r}.")
-        return value
-
-    return key(help, default, check=check, kind=bool)
+    return key(help, default, check=as_switch, kind=bool)
 
 
 def choice(
@@ -63,9 +47,10 @@ def choice(
     """Declare a key that is one of some words. With `if_true`, it may also be True or False."""
 
     def check(name: str, value: Any) -> str | None:
-        if if_true and isinstance(value, bool):
-            return if_true if value else None
-        spelled = str(value).lower().replace("_", "").replace("-", "")
+        switch = meant_switch(value) if if_true else None
+        if switch is not None:
+            return if_true if switch else None
+        spelled = str(value).strip().lower().replace("_", "").replace("-", "")
         if spelled not in among:
             raise unknown(name, value, among)
         return spelled
@@ -81,9 +66,7 @@ def as_shards(name: str, value: Any) -> Any:
 
 
 def as_location(name: str, value: Any) -> str:
-    if not isinstance(value, str | os.PathLike):
-        raise ConfigError(f"{name} must be a path or a URL, not {value!r}.")
-    return absolute(os.fspath(value))
+    return absolute(as_path(name, value))
 
 
 def as_checkpoint(name: str, value: Any) -> Any:
@@ -92,9 +75,7 @@ def as_checkpoint(name: str, value: Any) -> Any:
 
 
 def as_counts(name: str, value: Any) -> Any:
-    if isinstance(value, bool | Mapping):
-        return value
-    return value == "true" if value in ("true", "false") else as_location(name, value)
+    return checked_counts(value)
 
 
 def as_size(name: str, value: Any) -> Any:
@@ -102,11 +83,22 @@ def as_size(name: str, value: Any) -> Any:
     return value
 
 
+def as_sides(name: str, value: Any) -> int | tuple[int, ...]:
+    if np.ndim(value) == 0:
+        return as_count(name, value)
+    return tuple(as_count(name, side) for side in value)
+
+
+def as_name(name: str, value: Any) -> str:
+    """YAML makes a number or a date of a name such as 42 or 2026-01-31."""
+    text = str(value)
+    if not text.strip():
+        raise ConfigError(f"{name} is empty. Leave it out to get a new one.")
+    return text
+
+
 def as_epochs(name: str, value: Any) -> tuple[float, ...]:
-    try:
-        return tuple(map(float, np.atleast_1d(value)))
-    except (TypeError, ValueError):
-        raise ConfigError(f"{name} must be numbers of epochs, not {value!r}.") from None
+    return tuple(float(as_number(name, epoch)) for epoch in np.atleast_1d(np.array(value, object)))
 
 
 def as_tuple(name: str, value: Any) -> tuple[Any, ...]:

@@ -78,9 +78,10 @@ class Trainer:
             if self._host_has_result and self.progress.is_scored:
                 return self.metrics
         with contextlib.ExitStack() as stack:
-            for resource in (self.loader, self.val_loader, self.trackers):
-                if resource is not None:
-                    stack.callback(resource.close)
+            stack.enter_context(self.trackers)
+            for loader in (self.loader, self.val_loader):
+                if loader is not None:
+                    stack.callback(loader.close)
             self._start_trackers()
             if self.finished:  # but the host lacks a validated result, so give it one
                 self._report(validate=True)

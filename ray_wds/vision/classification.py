@@ -9,6 +9,7 @@ import torch
 
 from ray_wds.base.errors import ConfigError, unknown
 from ray_wds.base.old_pickles import upgrade_preset
+from ray_wds.base.values import as_optional_count
 from ray_wds.data.samples.decoding import bad_field, describe
 from ray_wds.data.samples.stages import StagedTransform, Stages
 from ray_wds.data.shards.shard import Sample
@@ -105,7 +106,8 @@ class _ClassificationStages(Stages[_Decoded]):
         self._preset = Preset(**preset)
         fields = image_field.split(";") if isinstance(image_field, str) else image_field
         self._image_fields = tuple(field.lower() for field in fields or IMAGE_FIELDS)
-        self._label_field, self._num_classes = label_field, num_classes
+        self._label_field = label_field
+        self._num_classes = as_optional_count("num_classes", num_classes)
 
     def decode(self, sample: Sample) -> _Decoded:
         field = find_image(sample, self._image_fields)

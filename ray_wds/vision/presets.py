@@ -5,7 +5,8 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
-from ray_wds.base.errors import ConfigError, check_count, unknown
+from ray_wds.base.errors import ConfigError, unknown
+from ray_wds.base.values import as_count, as_real, as_truth
 from ray_wds.vision import crops
 from ray_wds.vision.buffers import empty_floats
 from ray_wds.vision.codecs.encoded_image import EncodedImage
@@ -35,7 +36,7 @@ class Preset:
             raise unknown("preset", preset, _DEFAULTS)
         usual_size, usual_mean, usual_std = _DEFAULTS[preset]
         self._name = preset
-        self._is_random = train and preset != "plain"
+        self._is_random = as_truth("train", train) and preset != "plain"
         self._size = _pair(usual_size if size is None else size)
         self._size_was_given = size is not None
         means = _channels("mean", usual_mean if mean is None else mean)
@@ -99,16 +100,15 @@ class Preset:
 def _pair(size: int | Sequence[int] | None) -> crops.Size | None:
     if size is None:
         return None
-    sides = list(size) if isinstance(size, Sequence) else [size, size]
+    sides = list(np.array(size, object)) if np.ndim(size) else [size, size]
     if len(sides) != 2:
         raise ConfigError(f"size must be one number or (height, width), not {size!r}.")
-    for side in sides:
-        check_count("size", side)
-    return int(sides[0]), int(sides[1])
+    return as_count("size", sides[0]), as_count("size", sides[1])
 
 
 def _channels(name: str, values: float | Sequence[float]) -> torch.Tensor:
-    tensor = torch.tensor(values, dtype=torch.float32).reshape(-1, 1, 1)
+    numbers = [as_real(name, value) for value in np.array(values, object).flat]
+    tensor = torch.tensor(numbers, dtype=torch.float32).reshape(-1, 1, 1)
     if len(tensor) not in (1, 3):
         raise ConfigError(f"{name} must be one number or three, not {values!r}.")
     return tensor

@@ -15,7 +15,7 @@ from ray_wds import ConfigError, TrainConfig, build_model, train_loop
         ({"model": "__import__('os').getcwd()"}, "Unknown model"),
         ({"model": "no.such:thing"}, "Cannot load model"),
         ({"model": build_model("trivial", 2)}, "must be a factory"),
-        ({"lr": "0.1"}, "lr must be a number"),
+        ({"lr": "fast"}, "lr must be a number"),
         ({"epochs": 1.5}, "epochs must be a whole number"),
         ({"batch_size": 4}, "not both"),
         ({"num_workers": 4}, "loader_workers"),

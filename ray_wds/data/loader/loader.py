@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ray_wds.base.errors import check_count
 from ray_wds.base.old_pickles import upgrade_loader
+from ray_wds.base.values import as_count
 from ray_wds.data.loader.bad_samples import SkipCounter
 from ray_wds.data.loader.cache_check import check_cache
 from ray_wds.data.loader.options import LoaderOptions
@@ -129,7 +129,7 @@ class Loader:
             repeat_singles=repeat_singles,
         )
         self.source = source if isinstance(source, DataSource) else DataSource(source)
-        self.rank, self.world_size = find_rank(rank, world_size)
+        self.rank, self.world_size = find_rank(options.rank, options.world_size)
         self._assemble(options, options.order(self.source, self.world_size))
         # `_cursor` follows the batches, and is what a state holds. A new iteration begins at
         # `_start`, which stays behind until the epoch ends, so that a probe costs no batch.
@@ -216,9 +216,9 @@ class Loader:
 
     def set_epoch(self, epoch: int) -> None:
         """Go to the start of an epoch. Naming the current one keeps a restored position."""
-        check_count("epoch", epoch, least=0)
+        epoch = as_count("epoch", epoch, least=0)
         if epoch != self.epoch:
-            self._move_to(self._schedule.epoch_start(int(epoch)))
+            self._move_to(self._schedule.epoch_start(epoch))
 
     def state_dict(self) -> dict[str, Any]:
         """Return the position after the batches handed out: plain values, alike on all ranks."""

@@ -1,18 +1,52 @@
 """A loader's arguments, checked, and the order that follows from those left open."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
 import torch
 
-from ray_wds.base.errors import ConfigError, check_count, unknown
+from ray_wds.base.errors import ConfigError, unknown
+from ray_wds.base.values import as_count, as_number, as_optional_count, as_seed, as_truth
 from ray_wds.data.plan.exact import ExactPlanner
 from ray_wds.data.plan.order import OrderSettings
 from ray_wds.data.plan.planner import Planner, Sizes
 from ray_wds.data.plan.resampled import CountSamples, ResampledPlanner
 from ray_wds.data.samples.batching import Collate, Transform
+from ray_wds.data.samples.stages import StagedTransform
 from ray_wds.data.source.data_source import DataSource
 
 FETCHED_WINDOW = 4  # shards
+
+
+def _as_function(name: str, value: Any) -> Any:
+    if value is not None and not callable(value):
+        raise ConfigError(f"{name} must be a function or another callable, not {value!r}.")
+    if isinstance(value, type) and issubclass(value, StagedTransform):
+        raise ConfigError(f"{name} is the class {value.__name__}. Pass {value.__name__}(...).")
+    return value
+
+
+_READERS: dict[str, Callable[[str, Any], Any]] = {
+    "batch_size": as_optional_count,
+    "global_batch_size": as_optional_count,
+    "shuffle": as_truth,
+    "seed": as_seed,
+    "transform": _as_function,
+    "collate_fn": _as_function,
+    "drop_last": as_truth,
+    "num_workers": partial(as_count, least=0),
+    "max_skip_share": partial(as_number, most=1),
+    "shuffle_window": as_optional_count,
+    "streams": as_optional_count,
+    "resampled": as_truth,
+    "steps_per_epoch": as_optional_count,
+    "rank": partial(as_optional_count, least=0),
+    "world_size": as_optional_count,
+    "micro_batches": as_optional_count,
+    "repeat_singles": as_truth,
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,15 +74,10 @@ class LoaderOptions:
     repeat_singles: bool = False
 
     def __post_init__(self) -> None:
-        check_count("seed", self.seed, least=-(1 << 63))
-        for name in ("num_workers", "rank"):
-            check_count(name, getattr(self, name), least=0)
-        for name in ("shuffle_window", "streams", "world_size", "micro_batches"):
-            check_count(name, getattr(self, name))
+        for name, read in _READERS.items():
+            object.__setattr__(self, name, read(name, getattr(self, name)))
         if self.on_error not in ("raise", "skip"):
             raise unknown("on_error", self.on_error, ("raise", "skip"))
-        if not 0 <= self.max_skip_share <= 1:
-            raise ConfigError(f"max_skip_share must be from 0 to 1, not {self.max_skip_share!r}.")
         sizes = self.sizes()
         if self.resampled and not sizes.steps_per_epoch:
             raise ConfigError("resampled=True never runs out, so it needs steps_per_epoch.")
@@ -69,10 +98,10 @@ class LoaderOptions:
         else:
             streams, window = 1, shards
         return OrderSettings(
-            shuffle=bool(self.shuffle),
-            seed=int(self.seed),
-            streams=int(self.streams or streams),
-            window=min(int(self.shuffle_window or window), shards) if self.shuffle else 1,
+            shuffle=self.shuffle,
+            seed=self.seed,
+            streams=self.streams or streams,
+            window=min(self.shuffle_window or window, shards) if self.shuffle else 1,
         )
 
     def planner(self, source: DataSource, order: OrderSettings, count: CountSamples) -> Planner:

@@ -68,7 +68,7 @@ class Pipeline:
     def run(self, steps: Iterator[Step], world_size: int) -> Iterator[tuple[Step, Collated]]:
         """Yield each step with its batch, in order."""
         self._run += 1
-        workers = int(self._options.num_workers)
+        workers = self._options.num_workers
         if workers and self._pool is None:  # fork before any thread of ours starts
             self._pool = WorkerPool(BatchMaker(self._catalog, self._batcher), workers)
         pool, with_workers = self._pool, self._with_workers

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from ray_wds.base.errors import ConfigError, check_count
+from ray_wds.base.errors import ConfigError
 from ray_wds.data.plan import state
 from ray_wds.data.plan.order import OrderSettings
 from ray_wds.data.plan.schedule import Cursor, Schedule, Span
@@ -33,8 +33,6 @@ class Sizes:
     steps_per_epoch: int | None = None
 
     def __post_init__(self) -> None:
-        for name in ("batch_size", "global_batch_size", "steps_per_epoch"):
-            check_count(name, getattr(self, name))
         if self.batch_size and self.global_batch_size:
             raise ConfigError(
                 f"Give batch_size ({self.batch_size}, per rank) or global_batch_size "
@@ -42,7 +40,7 @@ class Sizes:
             )
 
     def global_batch(self, world_size: int) -> int:
-        size = int(self.global_batch_size or (self.batch_size or 1) * world_size)
+        size = self.global_batch_size or (self.batch_size or 1) * world_size
         if size < world_size:
             raise ConfigError(
                 f"global_batch_size is {size}, which leaves some of the {world_size} ranks without "
@@ -56,7 +54,7 @@ class Sizes:
             global_batch=self.global_batch(world_size),
             world_size=world_size,
             drop_last=self.drop_last,
-            steps_per_epoch=int(self.steps_per_epoch) if self.steps_per_epoch else None,
+            steps_per_epoch=self.steps_per_epoch,
         )
 
 

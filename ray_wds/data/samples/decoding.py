@@ -12,6 +12,7 @@ import numpy as np
 
 from ray_wds.base.errors import ConfigError, SampleError, printable
 from ray_wds.base.limits import FREE_UNPACK_BYTES, MAX_MEMBER_BYTES, MAX_UNPACK_RATIO
+from ray_wds.base.values import as_truth
 from ray_wds.data.samples.images import open_rgb
 from ray_wds.data.shards.compression import decompressed
 from ray_wds.data.shards.shard import Sample
@@ -30,6 +31,7 @@ def decode(sample: Mapping[str, Any], *, allow_pickle: bool = False) -> Sample:
     Unpickling runs code from the shard, so `pkl`, `pickle`, `pyd` and `pth` fields stay bytes too
     unless `allow_pickle` is set. A field that cannot be decoded raises `SampleError`.
     """
+    allow_pickle = as_truth("allow_pickle", allow_pickle)
     return {field: decode_field(sample, field, allow_pickle) for field in sample}
 
 

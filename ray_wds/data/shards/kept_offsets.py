@@ -2,7 +2,7 @@
 
 from ray_wds.base.locks import Handle
 from ray_wds.data.shards.offsets import Offsets, Summary
-from ray_wds.data.storage.locations import digest
+from ray_wds.data.storage.locations import digest, unsigned
 from ray_wds.data.storage.storage import Storage
 from ray_wds.data.storage.stores.base import Stat
 
@@ -17,7 +17,7 @@ class KeptOffsets:
 
     def __init__(self, url: str, storage: Storage) -> None:
         self._url, self._storage = url, storage
-        self.key = digest(url)
+        self.key = digest(unsigned(url))
 
     def open(self, stat: Stat) -> Offsets | None:
         """Return the offsets, if they are here and describe this version of the shard."""

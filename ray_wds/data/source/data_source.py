@@ -9,9 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from ray_wds.base.errors import ConfigError, check_count, unknown
+from ray_wds.base.errors import ConfigError, unknown
 from ray_wds.base.old_pickles import upgrade_source
 from ray_wds.base.sizes import parse_size
+from ray_wds.base.values import as_number, as_optional_count, as_path, meant_switch
 from ray_wds.data.plan.view import View
 from ray_wds.data.shards.shard import Sample
 from ray_wds.data.source.catalog import Catalog, Counts
@@ -131,17 +132,21 @@ def _checked_options(
     retries: int,
 ) -> dict[str, Any]:
     """Check the arguments, and make their paths absolute so that any process reads them alike."""
-    check_count("retries", retries, least=0)
-    if timeout_s <= 0:
-        raise ConfigError(f"timeout_s must be positive, not {timeout_s!r}.")
-    if isinstance(counts, str | os.PathLike):
-        counts = absolute(os.fspath(counts))
-    elif not isinstance(counts, bool | Mapping):
-        raise ConfigError(f"counts must be True, False, a file or a dict, not {counts!r}.")
     return {
-        "cache_dir": None if cache_dir is None else absolute(os.fspath(cache_dir)),
+        "cache_dir": None if cache_dir is None else absolute(as_path("cache_dir", cache_dir)),
         "cache_size": None if cache_size is None else parse_size("cache_size", cache_size),
-        "counts": counts,
-        "timeout_s": timeout_s,
-        "retries": retries,
+        "counts": checked_counts(counts),
+        "timeout_s": as_number("timeout_s", timeout_s, positive=True),
+        "retries": as_optional_count("retries", retries, least=0),
     }
+
+
+def checked_counts(counts: Any) -> Counts:
+    switch = meant_switch(counts)
+    if switch is not None:
+        return switch
+    if isinstance(counts, Mapping):
+        return counts
+    if isinstance(counts, str | os.PathLike):
+        return absolute(as_path("counts", counts))
+    raise ConfigError(f"counts must be True, False, a file or a dict, not {counts!r}.")

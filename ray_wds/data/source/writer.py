@@ -10,9 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from ray_wds.base.errors import ConfigError, SampleError, check_count
+from ray_wds.base.errors import ConfigError, SampleError
 from ray_wds.base.permutation import derive, permute
 from ray_wds.base.sizes import parse_size
+from ray_wds.base.values import as_count, as_path, as_seed, as_truth
 from ray_wds.data.shards.shard import Sample
 from ray_wds.data.source.count_files import INDEX_NAME
 from ray_wds.data.source.index_writer import write_index
@@ -43,9 +44,10 @@ def pack(
         max_samples, max_size: A shard ends when it reaches either.
         classes: The labels' names, to be kept in the index.
     """
-    check_count("max_samples", max_samples)
+    max_samples = as_count("max_samples", max_samples)
+    shuffle, seed = as_truth("shuffle", shuffle), as_seed("seed", seed)
     max_bytes = parse_size("max_size", max_size)
-    folder = absolute(os.fspath(folder))
+    folder = absolute(as_path("folder", folder))
     if scheme(folder):
         raise ConfigError("pack writes to a local folder. Pack there, and then upload the folder.")
     index = os.path.join(folder, INDEX_NAME)

@@ -11,6 +11,7 @@ _SCHEME = re.compile(r"([a-z][a-z0-9+.-]+)(?:://|::)", re.IGNORECASE)
 _USERINFO = re.compile(r"(?<=://)(?:[^/@\s:\[]*:(?!\d+/)[^@\s]*|[^/@\s]*)@(?:[^/@\s]*@)*")
 _QUERY = re.compile(r"\?(?=[^\s/]*=)(?:(?!::)\S)*")
 _HTTP_QUERY = re.compile(r"(https?://[^\s?]*)\?(?:(?!::)\S)*")
+_SIGNATURE = re.compile(r"(x-amz-[^=]*|x-goog-[^=]*|signature|sig|expires|token)=", re.IGNORECASE)
 _SHARD_NAME = re.compile(r"\.(tar|tgz|tbz2?|txz|tzst)\b")
 
 
@@ -61,6 +62,13 @@ def split_query(url: str) -> tuple[str, str]:
     """Split off "?name=value" options. A bare "?" is a wildcard and stays in the path."""
     match = _QUERY.search(url)
     return (url[: match.start()], url[match.start() :]) if match else (url, "")
+
+
+def unsigned(url: str) -> str:
+    """Return a URL without the parts of its query that change when it is only signed anew."""
+    address, query = split_query(url) if scheme(url) in ("http", "https") else (url, "")
+    kept = [part for part in query[1:].split("&") if part and not _SIGNATURE.match(part)]
+    return f"{address}?{'&'.join(kept)}" if kept else address
 
 
 def file_name(url: str) -> str:

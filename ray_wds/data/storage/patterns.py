@@ -10,6 +10,7 @@ from braceexpand import braceexpand
 
 from ray_wds.base.errors import ConfigError, ShardError
 from ray_wds.base.limits import MAX_SHARDS
+from ray_wds.base.values import as_path
 from ray_wds.data.storage.fetcher import Fetcher
 from ray_wds.data.storage.locations import redact, scheme, split_query
 
@@ -36,7 +37,8 @@ def absolute_patterns(shards: Shards) -> tuple[str, ...]:
         if not isinstance(item, str | os.PathLike):
             raise ConfigError(f"A shard's location must be text or a path, not {item!r}.")
         for part in _split(os.fspath(item)):
-            patterns.append(absolute(_VARIABLE.sub(_variable, part.strip())))
+            filled = _VARIABLE.sub(_variable, part.strip())
+            patterns.append(absolute(as_path(f"The shard pattern {redact(part)}", filled)))
     if not patterns:
         raise ConfigError("No shards were named. Give a pattern such as 'train-{000..099}.tar'.")
     return tuple(patterns)

@@ -7,6 +7,7 @@ from typing import Any
 from ray import cloudpickle, tune
 
 from ray_wds.base.errors import ConfigError
+from ray_wds.base.values import as_number
 from ray_wds.launch import ray_private
 from ray_wds.launch.tune.resources import Reservation
 from ray_wds.launch.tune.trial import TrialMixin, run_trial
@@ -61,8 +62,7 @@ def DistributedTrainableCreator(
         raise ConfigError(f"Give scaling_config or {' and '.join(given)}, not both.")
     else:
         reservation = Reservation.from_scaling_config(scaling_config)
-    if not isinstance(timeout_s, int | float) or timeout_s <= 0:
-        raise ConfigError(f"timeout_s must be a positive number of seconds, not {timeout_s!r}.")
+    timeout_s = as_number("timeout_s", timeout_s, positive=True)
     function = _PicklesAsBytes(_with_uniform_signature(func))
 
     def trainable(config: dict[str, Any]) -> None:

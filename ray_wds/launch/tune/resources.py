@@ -7,7 +7,8 @@ from typing import Any
 
 from ray import tune
 
-from ray_wds.base.errors import ConfigError, check_count
+from ray_wds.base.errors import ConfigError
+from ray_wds.base.values import as_count, as_number, as_truth
 
 _ACCELERATOR = "accelerator_type:"
 Labels = dict[str, str]
@@ -49,15 +50,11 @@ class Reservation:
     def changed_by(self, config: Mapping[str, Any]) -> "Reservation":
         """Apply the keys `num_workers`, `num_cpus_per_worker` and `use_gpu`, where given."""
         count = config.get("num_workers")
-        if count is None:
-            count = self.num_workers
-        if isinstance(count, float) and count.is_integer():  # Some searchers give only floats.
-            count = int(count)
-        check_count("num_workers", count)
+        count = as_count("num_workers", self.num_workers if count is None else count)
         bundle = self._bundle_changed_by(config)
         if isinstance(self.labels, list) and len(self.labels) != count:
             raise ConfigError(f"label_selector has {len(self.labels)} entries for {count} workers.")
-        return dataclasses.replace(self, num_workers=int(count), bundle=bundle)
+        return dataclasses.replace(self, num_workers=count, bundle=bundle)
 
     def factory(self) -> tune.PlacementGroupFactory:
         """Return the reservation in the form that Tune takes."""
@@ -71,11 +68,9 @@ class Reservation:
         bundle = dict(self.bundle)
         cpus = config.get("num_cpus_per_worker")
         if cpus is not None:
-            if isinstance(cpus, str) or cpus < 0:
-                raise ConfigError(f"num_cpus_per_worker must be 0 or more, not {cpus!r}.")
-            bundle["CPU"] = float(cpus)
+            bundle["CPU"] = float(as_number("num_cpus_per_worker", cpus))
         use_gpu = config.get("use_gpu")
-        if use_gpu:
+        if as_truth("use_gpu", use_gpu):
             bundle["GPU"] = bundle.get("GPU") or 1
         elif use_gpu is not None:
             bundle = _without_gpus(bundle) or {"CPU": 1}

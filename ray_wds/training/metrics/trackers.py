@@ -199,7 +199,10 @@ class Trackers:
     def log(self, metrics: Values) -> None:
         self._call("log_metrics", metrics, metrics["step"])
 
-    def close(self) -> None:
+    def __enter__(self) -> "Trackers":
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         self._call("close")
 
     def _call(self, method: str, *arguments: Any) -> None:

@@ -37,7 +37,7 @@ class LrSchedule:
             return (1 + math.cos(math.pi * done)) / 2
         if self.kind == "multistep":
             milestones = [total / 2, total * 3 / 4]
-            if self.milestones:
+            if self.milestones is not None:
                 milestones = [epochs * self.samples_per_epoch for epochs in self.milestones]
             return self.gamma ** sum(samples_seen >= milestone for milestone in milestones)
         return 1.0

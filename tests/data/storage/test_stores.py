@@ -9,6 +9,7 @@ import pytest
 
 from ray_wds import DataSource, Loader, ShardError
 from ray_wds.data.storage.fetcher import Fetcher
+from ray_wds.data.storage.stores.base import NoRanges
 from tests.support.shard_cases import blocks, files, labelled
 from tests.support.shards import flat, global_batches, keys, numbers, padded, ranks, write_shards
 
@@ -150,7 +151,12 @@ def test_every_store_reads_from_a_start_to_a_stop(store, tmp_path, request):
     for start, stop in [(0, 1), (7, 9), (100, 2_500_000), (len(data) - 5, len(data)), (9, None)]:
         if server:
             server.faults = ["cut"] * (stop is None or stop - start > 1)
-        assert b"".join(fetcher.chunks(url, fetcher.stat(url), start, stop)) == data[start:stop]
+        chunks = fetcher.chunks(url, fetcher.stat(url), start, stop)
+        if stop is not None and store in ("pipe", "no ranges"):
+            with pytest.raises(NoRanges):
+                next(chunks)
+        else:
+            assert b"".join(chunks) == data[start:stop]
     if store == "http":
         assert [size for _, size in server.fetched()][:3] == [1, 1, 1]
 

@@ -12,7 +12,7 @@ from ray_wds.data.shards.kept_offsets import version_of
 from ray_wds.data.shards.offsets import Offsets, Summary, scan_tar
 from ray_wds.data.shards.shard import Shard
 from ray_wds.data.storage.cache import Cache, Draft, NoRoom
-from ray_wds.data.storage.locations import digest, redact
+from ray_wds.data.storage.locations import digest, redact, unsigned
 from ray_wds.data.storage.stores.base import Stat
 
 _PAUSE_BEFORE_RESTART_S = 0.05
@@ -60,7 +60,7 @@ class WholeAccess(Access):
 
     def _key(self, stat: Stat) -> str:
         """Return the name in the cache of one version of the shard."""
-        return digest(f"{self.url}\0{stat.version}")
+        return digest(f"{unsigned(self.url)}\0{stat.version}")
 
     def _open(self, stat: Stat, counted: bool, urgent: bool) -> Shard:
         with self.storage.blaming_cache(self.url):

@@ -28,6 +28,10 @@ class NotFound(PermanentError):
     """The object does not exist, or may not be read; stores often hide which."""
 
 
+class NoRanges(Exception):
+    """The store cannot give a part of the object without sending all that comes before it."""
+
+
 class Store(ABC):
     """Access to one object. Each method makes one attempt, and the `Fetcher` retries."""
 
@@ -43,7 +47,8 @@ class Store(ABC):
     def read(self, start: int, stop: int | None, stat: Stat) -> Chunks:
         """Yield bytes `start` to `stop` of the version that `stat` describes, in non-empty chunks.
 
-        A `stop` of None means the object's end.
+        A `stop` of None means the object's end. With any other, a store that cannot seek raises
+        `NoRanges`.
         """
 
 

@@ -16,6 +16,7 @@ import urllib3
 from ray_wds.data.storage.stores.base import (
     CHANGED,
     Chunks,
+    NoRanges,
     NotFound,
     PermanentError,
     Stat,
@@ -59,6 +60,8 @@ class HttpStore(Store):
             first = 0  # a server may ignore the range, or begin earlier
             if response.status == 206:
                 first = int(response.headers["Content-Range"].split()[-1].partition("-")[0])
+            elif stop is not None:
+                raise NoRanges
             if first > start:
                 raise TransientError("the server sent another range than was asked for")
             body = iter(lambda: response.read1(_CHUNK_BYTES, decode_content=False), b"")

@@ -14,6 +14,7 @@ from ray_wds.data.storage.locations import PIPE, shard_words
 from ray_wds.data.storage.stores.base import (
     CHANGED,
     Chunks,
+    NoRanges,
     PermanentError,
     Stat,
     Store,
@@ -42,6 +43,8 @@ class PipeStore(Store):
         return Stat(None, " ".join(versions))
 
     def read(self, start: int, stop: int | None, stat: Stat) -> Chunks:
+        if stop is not None:
+            raise NoRanges
         to_repeat, checksum = self._yielded, 0
         with contextlib.closing(self._run()) as output:
             for chunk in byte_range(output, start - self._yielded, stop):
