@@ -24,7 +24,8 @@ PUBLIC = {
     "Loader": (
         "source batch_size global_batch_size shuffle seed transform collate_fn drop_last "
         "num_workers device on_error max_skip_share shuffle_window streams resampled "
-        "steps_per_epoch rank world_size micro_batches repeat_singles"
+        "steps_per_epoch rank world_size micro_batches repeat_singles allow_changed_data "
+        "stall_timeout_s"
     ),
     "TrainConfig": (
         "train_shards val_shards preset image_size image_field label_field transform "
@@ -32,7 +33,8 @@ PUBLIC = {
         "max_steps batch_size global_batch_size grad_accum_steps optimizer lr momentum "
         "weight_decay clip_grad lr_schedule warmup_epochs lr_milestones lr_gamma seed val_steps "
         "val_every_steps checkpoint_every_steps checkpoint_every_s keep_checkpoints resume_from "
-        "init_from storage_path name trackers log_every_s loader_workers shuffle shuffle_window "
+        "init_from allow_changed_data storage_path name trackers log_every_s loader_workers "
+        "stall_timeout_s shuffle shuffle_window "
         "streams drop_last resampled steps_per_epoch on_error max_skip_share cache_dir cache_size "
         "counts timeout_s retries num_workers num_cpus_per_worker use_gpu"
     ),
@@ -63,7 +65,7 @@ FLAGS = {
 }
 SWITCHES = (  # the flags that take no value, and have a --no- form
     "wait_for_nodes sync_bn find_unused_parameters shuffle drop_last resampled train verify "
-    "partial json raw"
+    "partial json raw allow_changed_data"
 )
 
 

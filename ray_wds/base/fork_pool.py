@@ -2,6 +2,9 @@
 
 torch's DataLoader maps fresh shared memory for each batch, and pays for its page faults twice.
 Forking lets a worker run any callable, lambdas and closures included.
+
+Tasks, answers and errors all travel in shared memory. A pipe carries one byte for each, so it never
+fills, and neither side can block while it writes.
 """
 
 import contextlib
@@ -9,6 +12,7 @@ import ctypes
 import gc
 import os
 import pickle
+import select
 import signal
 import sys
 import threading
@@ -17,12 +21,13 @@ import traceback
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from multiprocessing.connection import Connection, Pipe
+from multiprocessing.connection import Pipe
 from typing import Any, NoReturn
 
 from ray_wds.base.shared_memory import SharedBuffer
 
 DEPTH = 2  # tasks that one worker holds at a time
+_KEPT_BUFFER_BYTES = 32 << 20
 _PR_SET_PDEATHSIG = 1
 
 
@@ -34,11 +39,16 @@ class WorkerTraceback(Exception):
     """Carries the traceback of an error raised in a worker."""
 
 
+class WorkerDied(RuntimeError):
+    """A worker ended before it answered."""
+
+
 class _Worker:
     """The parent's side of one worker process, with the shared memory for each task it may hold."""
 
     def __init__(self) -> None:
-        self.buffers = [SharedBuffer() for _ in range(DEPTH)]
+        self.tasks = [SharedBuffer() for _ in range(DEPTH)]
+        self.answers = [SharedBuffer() for _ in range(DEPTH)]
         self.pipe, self.child_pipe = Pipe()
         self.pid: int | None = None  # until it is forked, and after it is reaped
 
@@ -65,24 +75,45 @@ class WorkerPool:
         worker, buffer = self._workers[index], turn % DEPTH
         self._sent += 1
         self._unanswered.append((worker, buffer))
+        worker.tasks[buffer].store(task)
         with contextlib.suppress(OSError):  # a dead worker is reported when its answer is due
-            worker.pipe.send((buffer, task))
+            os.write(worker.pipe.fileno(), bytes([buffer]))
+
+    def wait(self, seconds: float) -> bool:
+        """Wait for the answer to the oldest task, and return whether `receive` would not block."""
+        worker, _ = self._unanswered[0]
+        pipe = select.poll()
+        pipe.register(worker.pipe, select.POLLIN)
+        if pipe.poll(1000 * seconds):
+            return True
+        # Another fork may hold the pipe open, so a death need not show as the pipe's end.
+        ending = _reap(worker, wait=False)
+        if ending:
+            raise WorkerDied(ending)
+        return False
 
     def receive(self) -> Any:
         """Return the answer to the oldest task, or raise what it raised."""
+        while not self.wait(1):
+            pass
         worker, buffer = self._unanswered.popleft()
         try:
-            # Another fork may hold the pipe open, so a death need not show as the pipe's end.
-            while not worker.pipe.poll(1):
-                ending = _reap(worker, wait=False)
-                if ending:
-                    raise RuntimeError(ending)
-            layout, error, trace = worker.pipe.recv()
-        except (EOFError, OSError):
-            raise RuntimeError(_reap(worker, wait=True)) from None
+            has_answered = os.read(worker.pipe.fileno(), 1)
+        except OSError:
+            has_answered = b""
+        if not has_answered:
+            raise WorkerDied(_reap(worker, wait=True))
+        answer, error, trace = worker.answers[buffer].load()
         if error is not None:
             raise pickle.loads(error) from WorkerTraceback(trace)
-        return worker.buffers[buffer].load(layout)
+        return answer
+
+    def release_memory(self) -> None:
+        """Give back the large buffers, if no task is under way."""
+        if not self._unanswered:
+            for worker in self._workers:
+                for buffer in worker.answers:
+                    buffer.release_if_over(_KEPT_BUFFER_BYTES)
 
     def map(self, tasks: Iterable[Any]) -> Iterator[Any]:
         """Yield the answers to all tasks, in order."""
@@ -133,33 +164,35 @@ def _serve(work: Callable[[Any], Any], worker: _Worker, parent: int) -> NoReturn
         gc.freeze()
         gc.enable()
         _die_with(parent)
+        # These signals reach the whole job, and the parent may need more batches before it stops.
         # The parent's handlers must not be freed here either: Ray Train's holds an actor's handle.
         _inherited = (
             signal.signal(signal.SIGINT, signal.SIG_IGN),
-            signal.signal(signal.SIGTERM, signal.SIG_DFL),
+            signal.signal(signal.SIGTERM, lambda *_: None),  # SIG_IGN would pass to subprocesses
         )
+        signal.set_wakeup_fd(-1)
         if "torch" in sys.modules:
             sys.modules["torch"].set_num_threads(1)
+        pipe = worker.child_pipe.fileno()
         while True:
-            buffer, task = worker.child_pipe.recv()
-            _answer(worker.child_pipe, worker.buffers[buffer], work, task)
+            buffer = os.read(pipe, 1)[0]
+            _answer(work, worker.tasks[buffer], worker.answers[buffer])
+            _flush_output()  # workers are killed, so nothing would flush a transform's prints
+            os.write(pipe, b"!")
     finally:
         os._exit(1)
 
 
-def _answer(pipe: Connection, buffer: SharedBuffer, work: Callable[[Any], Any], task: Any) -> None:
+def _answer(work: Callable[[Any], Any], task: SharedBuffer, answer: SharedBuffer) -> None:
     try:
-        layout = buffer.store(work(task))
+        answer.store((work(task.load()), None, None))
     except Exception as error:
         try:
             pickled = pickle.dumps(error)
             pickle.loads(pickled)
         except Exception:
             pickled = pickle.dumps(RuntimeError(f"{type(error).__name__}: {error}"))
-        pipe.send((None, pickled, "\n" + traceback.format_exc()))
-    else:
-        _flush_output()  # workers are killed, so nothing would flush a transform's prints
-        pipe.send((layout, None, None))
+        answer.store((None, pickled, "\n" + traceback.format_exc()))
 
 
 def _flush_output() -> None:
@@ -194,10 +227,8 @@ def _reap(worker: _Worker, wait: bool) -> str | None:
             code = os.waitstatus_to_exitcode(status)
             how = f"exited with status {code}" if code >= 0 else f"got {signal.Signals(-code).name}"
     worker.pid = None
-    return (
-        f"Loader worker {pid} {how}. SIGKILL often means that memory ran out; "
-        "with no loader workers, a crash shows in the main process."
-    )
+    hint = ", which often means that memory ran out" if how == "got SIGKILL" else ""
+    return f"Loader worker {pid} {how}{hint}"
 
 
 def _stop(workers: list[_Worker], release_parent: threading.Event, owner: int) -> None:
@@ -210,6 +241,6 @@ def _stop(workers: list[_Worker], release_parent: threading.Event, owner: int) -
     for worker in workers:
         _reap(worker, wait=True)
         worker.pipe.close()
-        for buffer in worker.buffers:
+        for buffer in worker.tasks + worker.answers:
             buffer.close()
     release_parent.set()

@@ -4,10 +4,17 @@ The cache needs shared locks on the very files it reads, which lock-file librari
 """
 
 import contextlib
+import errno
 import fcntl
 import os
+import time
 import weakref
 from collections.abc import Iterator
+
+from ray_wds.base.patience import Patience
+
+LONGEST_WAIT_S = 1800
+_FIRST_PAUSE_S, _LONGEST_PAUSE_S = 0.0002, 0.02
 
 _locked: "weakref.WeakSet[Handle]" = weakref.WeakSet()
 
@@ -23,11 +30,30 @@ class Handle:
         self.fd = os.open(path, flags, 0o666)
 
     def lock(self, *, shared: bool = False, wait: bool = True) -> bool:
-        """Take or convert the lock, and return whether that worked."""
+        """Take or convert the lock, and return whether that worked.
+
+        Raises:
+            TimeoutError: If its holder keeps it for `LONGEST_WAIT_S`.
+        """
         _locked.add(self)
         mode = fcntl.LOCK_SH if shared else fcntl.LOCK_EX
+        if self._try_lock(mode):
+            return True
+        if not wait:
+            return False
+        patience = Patience(lambda: f"the process that has locked {self.path}", LONGEST_WAIT_S)
+        pause = _FIRST_PAUSE_S
+        while not self._try_lock(mode):
+            if patience.has_run_out():
+                cause = f"another process has kept {self.path} locked for {LONGEST_WAIT_S:g} s"
+                raise TimeoutError(errno.ETIMEDOUT, cause)
+            time.sleep(pause)
+            pause = min(2 * pause, _LONGEST_PAUSE_S)
+        return True
+
+    def _try_lock(self, mode: int) -> bool:
         try:
-            fcntl.flock(self.fd, mode if wait else mode | fcntl.LOCK_NB)
+            fcntl.flock(self.fd, mode | fcntl.LOCK_NB)
         except BlockingIOError:
             return False
         self._holds_lock = True
@@ -60,6 +86,15 @@ def exclusive(path: str) -> Iterator[None]:
     with Handle(path, os.O_RDWR | os.O_CREAT) as handle:
         handle.lock()
         yield
+
+
+def is_held(path: str) -> bool:
+    """Tell whether anybody has a lock on the file at `path`."""
+    try:
+        with Handle(path, os.O_RDWR) as handle:
+            return not handle.lock(wait=False)
+    except FileNotFoundError:
+        return False
 
 
 def _disown_in_child() -> None:

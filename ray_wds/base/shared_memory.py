@@ -1,20 +1,25 @@
-"""Carries a Python object from a forked worker to its parent, arrays and tensors by plain copy."""
+"""Carries a Python object between a parent and its forked worker, arrays by plain copy."""
 
 import io
 import mmap
 import os
 import pickle
+import struct
 import sys
 import tempfile
 from typing import Any
 
 import numpy as np
 
-Layout = list[tuple[int, int]]  # (offset, size) of the pickle, and then of each array
+_NUMBER = struct.Struct("<q")
+_LEAST_SEPARATE_BYTES = 4096  # smaller arrays travel inside the pickle, which is quicker
 
 
 class SharedBuffer:
-    """Shared memory that grows to fit. It is not in /dev/shm, which containers keep small."""
+    """Shared memory that grows to fit. It is not in /dev/shm, which containers keep small.
+
+    It holds the number of parts, the size of each, and the parts: a pickle, and its large arrays.
+    """
 
     def __init__(self) -> None:
         if hasattr(os, "memfd_create"):
@@ -24,27 +29,44 @@ class SharedBuffer:
                 self._fd = os.dup(file.fileno())
         self._memory = memoryview(b"")
 
-    def store(self, value: Any) -> Layout:
-        stream, arrays = io.BytesIO(), list[pickle.PickleBuffer]()
-        _Pickler(stream, protocol=5, buffer_callback=arrays.append).dump(value)
-        parts = [stream.getbuffer(), *(array.raw() for array in arrays)]
-        layout, end = [], 0
-        for part in parts:
-            layout.append((end, len(part)))
-            end += len(part)
-        if end > len(self._memory):
-            os.ftruncate(self._fd, end + end // 8)
-            self._map()
-        for (offset, size), part in zip(layout, parts, strict=True):
-            self._memory[offset : offset + size] = part
-        return layout
+    def store(self, value: Any) -> None:
+        stream, arrays = io.BytesIO(), list[memoryview]()
 
-    def load(self, layout: Layout) -> Any:
-        """Return the stored value in memory of its own, so that the buffer can be used again."""
-        if sum(layout[-1]) > len(self._memory):
+        def stays_inside(array: pickle.PickleBuffer) -> bool:
+            data = array.raw()
+            if len(data) < _LEAST_SEPARATE_BYTES:
+                return True
+            arrays.append(data)
+            return False
+
+        _Pickler(stream, protocol=5, buffer_callback=stays_inside).dump(value)
+        parts = [stream.getbuffer(), *arrays]
+        header = struct.pack(f"<{1 + len(parts)}q", len(parts), *map(len, parts))
+        total = len(header) + sum(map(len, parts))
+        if total > len(self._memory):
+            os.ftruncate(self._fd, total + total // 8)
             self._map()
-        pickled, *arrays = (self._memory[offset : offset + size] for offset, size in layout)
-        return pickle.loads(pickled, buffers=[np.array(array, np.uint8) for array in arrays])
+        start = 0
+        for part in (memoryview(header), *parts):
+            self._memory[start : start + len(part)] = part
+            start += len(part)
+
+    def load(self) -> Any:
+        """Return the stored value in memory of its own, so that the buffer can be used again."""
+        if os.fstat(self._fd).st_size > len(self._memory):
+            self._map()
+        (count,) = _NUMBER.unpack_from(self._memory)
+        start, parts = _NUMBER.size * (1 + count), []
+        for size in struct.unpack_from(f"<{count}q", self._memory, _NUMBER.size):
+            parts.append(self._memory[start : start + size])
+            start += size
+        return pickle.loads(parts[0], buffers=[np.array(array, np.uint8) for array in parts[1:]])
+
+    def release_if_over(self, size: int) -> None:
+        """Give the memory back, in both processes. The buffer can still be used."""
+        if len(self._memory) > size and hasattr(mmap, "MADV_REMOVE"):
+            assert isinstance(self._memory.obj, mmap.mmap)
+            self._memory.obj.madvise(mmap.MADV_REMOVE)
 
     def close(self) -> None:
         self._memory = memoryview(b"")

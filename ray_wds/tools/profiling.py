@@ -29,7 +29,7 @@ def time_stages(
     options = LoaderOptions(batch_size=batch_size, shuffle=True)
     planner = ExactPlanner(source.view, options.sizes(), options.order(source, world_size=1))
     steps = planner.steps(Cursor(0, 0, 0), 0, 1, look_ahead=source.catalog.is_fetched)
-    reader, batcher = Reader(source.catalog), Batcher(transform)
+    reader, batcher = Reader(source.catalog, shuffled=True), Batcher(transform)
     spent = dict.fromkeys(_REMEDIES, 0.0)
 
     def timed(stage: str, call: Callable[..., Any], *arguments: Any) -> Any:

@@ -80,6 +80,7 @@ class TrainConfig:
     init_from: Location | None = key(
         "Checkpoint or run folder to take the weights from.", check=keys.as_checkpoint
     )
+    allow_changed_data: bool = switch("Resume although the training shards have changed.")
     storage_path: Location | None = key(
         "Folder or URL that holds runs; ./runs by default.", check=keys.as_location
     )
@@ -93,6 +94,7 @@ class TrainConfig:
     log_every_s: float = number("Seconds between progress lines.", 20.0)
 
     loader_workers: int = count("Loader processes per rank.", 2, least=0)
+    stall_timeout_s: float = number("Stop when a sample takes this long; 0 never does.", 600.0)
     shuffle: bool = switch("Shuffle the training samples.", True)
     shuffle_window: int | None = count("Shards mixed at a time: all if local, else 4.")
     streams: int | None = count("Parts the shards are cut into: 1 if local, else the ranks.")

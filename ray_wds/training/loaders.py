@@ -68,6 +68,7 @@ def train_loader(
         world_size=group.size,
         micro_batches=config.grad_accum_steps,
         repeat_singles=repeat_singles,
+        allow_changed_data=config.allow_changed_data,
         **_shared_options(config, group, train=True),
     )
 
@@ -121,6 +122,7 @@ def _shared_options(config: TrainConfig, group: Group, train: bool) -> dict[str,
         "device": None if group.device.type == "cpu" else group.device,
         "on_error": config.on_error,
         "max_skip_share": config.max_skip_share,
+        "stall_timeout_s": config.stall_timeout_s,
         "rank": group.rank,
     }
 

@@ -1,7 +1,7 @@
 """`ImageClassification`: from encoded images and labels to normalised batches."""
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -120,7 +120,7 @@ class _ClassificationStages(Stages[_Decoded]):
             raise bad_field(sample, field, error) from error
 
     def augment(
-        self, items: list[_Decoded], seeds: list[int]
+        self, items: Iterable[_Decoded], seeds: list[int]
     ) -> tuple[Batch | None, dict[int, Exception]]:
         good: list[_Decoded] = []
         crops: list[np.ndarray] = []

@@ -21,10 +21,13 @@ def check_cache(
             "several ranks fetch each shard. Only a new run chooses its streams again.",
             stacklevel=3,
         )
+    if catalog.storage.cache.is_read_only():
+        return
     usual, largest = _shard_sizes(catalog, first_shard)
     streams = math.ceil(order.streams / world_size)  # of one rank
     shards = streams * min(order.window, math.ceil(len(catalog.urls) / order.streams))
-    limit = catalog.storage.cache.limit()
+    with catalog.storage.blaming_cache(catalog.urls[first_shard]):
+        limit = catalog.storage.cache.limit()
     if shards * usual <= limit:
         return
     message = (

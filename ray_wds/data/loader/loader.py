@@ -14,9 +14,11 @@ from ray_wds.data.loader.cache_check import check_cache
 from ray_wds.data.loader.options import LoaderOptions
 from ray_wds.data.loader.pipeline import Pipeline
 from ray_wds.data.loader.ranks import announced_rank, find_rank
+from ray_wds.data.loader.same_data import check_same_data
 from ray_wds.data.plan.order import OrderSettings
 from ray_wds.data.plan.planner import Step
 from ray_wds.data.plan.schedule import Cursor, Schedule
+from ray_wds.data.plan.state import State
 from ray_wds.data.samples.batching import Collate, Collated, Transform
 from ray_wds.data.source.data_source import DataSource
 from ray_wds.data.storage.patterns import Shards
@@ -77,6 +79,8 @@ class Loader:
         micro_batches: Yield each step as a list of this many batches, for gradient accumulation.
             They are cut before collating. A step too short for that has fewer, on all ranks alike.
         repeat_singles: Put a lone sample into its batch twice, as BatchNorm needs.
+        allow_changed_data: Take a state although its shards have changed, as after mending one.
+        stall_timeout_s: Raise when a worker is stuck on one sample for this long; 0 never does.
 
     Attributes:
         batch_info: Describes the latest batch: `samples`, `skipped`, `global_samples`,
@@ -106,6 +110,8 @@ class Loader:
         world_size: int | None = None,
         micro_batches: int | None = None,
         repeat_singles: bool = False,
+        allow_changed_data: bool = False,
+        stall_timeout_s: float = 600,
     ) -> None:
         options = LoaderOptions(
             batch_size=batch_size,
@@ -127,6 +133,8 @@ class Loader:
             world_size=world_size,
             micro_batches=micro_batches,
             repeat_singles=repeat_singles,
+            allow_changed_data=allow_changed_data,
+            stall_timeout_s=stall_timeout_s,
         )
         self.source = source if isinstance(source, DataSource) else DataSource(source)
         self.rank, self.world_size = find_rank(options.rank, options.world_size)
@@ -187,8 +195,9 @@ class Loader:
 
     def __iter__(self) -> Iterator[Any]:
         this_iteration = self._begin_iteration()
+        steps, shuffled = self._steps(self._start), self._planner.settings.shuffle
         try:
-            for step, collated in self._pipeline.run(self._steps(self._start), self.world_size):
+            for step, collated in self._pipeline.run(steps, self.world_size, shuffled):
                 self._skips.record(len(step.samples), collated.skip_reasons)
                 batch = self._pipeline.finish(step, collated)
                 # Advance before the yield: Lightning never asks for a batch after the last.
@@ -223,13 +232,19 @@ class Loader:
     def state_dict(self) -> dict[str, Any]:
         """Return the position after the batches handed out: plain values, alike on all ranks."""
         self._follow_job()
-        return self._planner.state_dict(self._cursor)
+        planner = self._planner
+        identity, content = planner.identity(), self.source.catalog.content.sample(patient=False)
+        return State(
+            cursor=self._cursor, settings=planner.settings, identity=identity, content=content
+        ).dump()
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Continue from a state, at any world size and batch size. Its seed and order win."""
         self._follow_job()
-        cursor = self._planner.load_state_dict(state_dict)
-        self._move_to(self._schedule.settle(cursor))
+        state, identity = State.parse(state_dict), self._planner.identity()
+        check_same_data(state, identity, self.source.catalog, self._options.allow_changed_data)
+        self._planner.restore(state.settings)
+        self._move_to(self._schedule.settle(state.cursor_for(identity.samples)))
 
     def close(self) -> None:
         """End the workers now. Iterating again starts new ones."""

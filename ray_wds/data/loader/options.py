@@ -46,6 +46,8 @@ _READERS: dict[str, Callable[[str, Any], Any]] = {
     "world_size": as_optional_count,
     "micro_batches": as_optional_count,
     "repeat_singles": as_truth,
+    "allow_changed_data": as_truth,
+    "stall_timeout_s": as_number,
 }
 
 
@@ -72,6 +74,8 @@ class LoaderOptions:
     world_size: int | None = None
     micro_batches: int | None = None
     repeat_singles: bool = False
+    allow_changed_data: bool = False
+    stall_timeout_s: float = 600
 
     def __post_init__(self) -> None:
         for name, read in _READERS.items():

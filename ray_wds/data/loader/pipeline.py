@@ -5,14 +5,16 @@ from collections import deque
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from ray_wds.base.fork_pool import WorkerPool
+from ray_wds.base.fork_pool import DEPTH, WorkerPool
 from ray_wds.data.loader.bad_samples import StandIn
 from ray_wds.data.loader.devices import DeviceCopier
 from ray_wds.data.loader.options import LoaderOptions
 from ray_wds.data.loader.prefetch import Prefetcher
 from ray_wds.data.loader.reader import Evicted, Reader, Tickets
+from ray_wds.data.loader.stalls import IDLE, OWN_SLOT, READING, RowNotes, StallWatch
 from ray_wds.data.plan.planner import Step
 from ray_wds.data.samples.batching import Batcher, Collated
+from ray_wds.data.shards.stamps import Pins, Stamp
 from ray_wds.data.source.catalog import Catalog
 
 
@@ -22,28 +24,45 @@ class Task(NamedTuple):
     step: Step
     micro_batches: int
     tickets: Tickets
-    run: int | None  # which call of `Pipeline.run` sent it to a worker
+    run: "_Run"
+    slot: int  # in the `RowNotes`
+
+
+class _Run(NamedTuple):
+    """One call of `Pipeline.run`."""
+
+    number: int
+    shuffled: bool
 
 
 class BatchMaker:
     """Reads and collates steps. Each worker has its own, and so has the main process."""
 
-    def __init__(self, catalog: Catalog, batcher: Batcher) -> None:
-        self.reader = Reader(catalog)
-        self._batcher = batcher
-        self._run: int | None = None
+    def __init__(self, catalog: Catalog, batcher: Batcher, notes: RowNotes) -> None:
+        self._catalog, self._batcher, self._notes = catalog, batcher, notes
+        self._run = _Run(0, shuffled=False)
+        self._reader = Reader(catalog, shuffled=False)
 
-    def __call__(self, task: Task) -> Collated:
-        if task.run != self._run:  # each epoch opens the shards anew, to notice changes
-            self._run = task.run
-            self.reader.close()
-        step = task.step
+    def __call__(self, task: Task) -> tuple[Collated, dict[int, Stamp]]:
+        """Return the batch, and the stamps of the shards that were opened for it."""
+        if task.run != self._run:  # each epoch opens the shards anew
+            self.close()
+            self._run, self._reader = task.run, Reader(self._catalog, task.run.shuffled)
+        return self._collate(task), self._reader.take_stamps()
+
+    def close(self) -> None:
+        self._reader.close()
+
+    def _collate(self, task: Task) -> Collated:
+        step, at_row = task.step, self._notes.writer(task.slot)
+        at_row(READING)
         if self._batcher.is_raw and task.micro_batches == 1:
-            columns = self.reader.mapped.read(step.shards, step.samples)
+            columns = self._reader.read_mapped(step.shards, step.samples)
             if columns:  # already what collating would give
                 return Collated([columns], [len(step.samples)], [])
-        samples = self.reader.read(step.shards, step.samples, task.tickets)
-        return self._batcher.make(samples, step.seeds, step.collate_seed, task.micro_batches)
+        samples = self._reader.read(step.shards, step.samples, task.tickets)
+        seeds = step.seeds, step.collate_seed
+        return self._batcher.make(samples, *seeds, task.micro_batches, at_row)
 
 
 class Pipeline:
@@ -57,21 +76,29 @@ class Pipeline:
             skip=options.on_error == "skip",
             repeat_singles=options.repeat_singles,
         )
-        self._maker = BatchMaker(catalog, self._batcher)
         self.stand_in = StandIn(catalog)
         self._copier = None if options.device is None else DeviceCopier(options.device)
         self._pool: WorkerPool | None = None
         self._prefetcher: Prefetcher | None = None
+        self._pins: Pins | None = None
         self._with_workers: deque[Task] = deque()  # sent and not yet received, the oldest first
-        self._run = 0
+        self._run = _Run(0, shuffled=False)
+        self._take_notes()
 
-    def run(self, steps: Iterator[Step], world_size: int) -> Iterator[tuple[Step, Collated]]:
+    def run(
+        self, steps: Iterator[Step], world_size: int, shuffled: bool
+    ) -> Iterator[tuple[Step, Collated]]:
         """Yield each step with its batch, in order."""
-        self._run += 1
+        self._run = _Run(self._run.number + 1, shuffled)
+        self._pins = self._pins or Pins(self._catalog.urls)
         workers = self._options.num_workers
+        if self._pool is None:
+            self._watch.close()
+            self._take_notes()
         if workers and self._pool is None:  # fork before any thread of ours starts
-            self._pool = WorkerPool(BatchMaker(self._catalog, self._batcher), workers)
+            self._pool = WorkerPool(BatchMaker(self._catalog, self._batcher, self._notes), workers)
         pool, with_workers = self._pool, self._with_workers
+        slots = itertools.cycle(range(1, 1 + workers * DEPTH))
         for step in steps:
             tickets: Tickets | None = {}
             if step.wanted:
@@ -84,7 +111,9 @@ class Pipeline:
                     yield self._receive()
                 yield step, self.make_now(step, world_size)
                 continue
-            task = Task(step, self._micro_batches(step, world_size), tickets, self._run)
+            micro_batches = self._micro_batches(step, world_size)
+            task = Task(step, micro_batches, tickets, self._run, next(slots))
+            self._notes.writer(task.slot)(IDLE)
             pool.send(task)
             with_workers.append(task)
             if len(with_workers) == pool.capacity:
@@ -113,25 +142,43 @@ class Pipeline:
         return [prefetcher.count(shard) for shard in window]
 
     def end_epoch(self) -> None:
-        """Let go of files and cache entries. The workers stay."""
-        self._maker.reader.close()
+        """Let go of files, cache entries and large buffers. The workers stay."""
+        self._maker.close()
+        self._watch.close()
+        if not self._options.steps_per_epoch:  # otherwise the next epoch goes on with this pass
+            self._pins = None
         if self._prefetcher:
             self._prefetcher.close()
             self._prefetcher = None
+        if self._pool:
+            self._pool.release_memory()
 
     def close(self) -> None:
-        self.end_epoch()
-        self._with_workers = deque()
         if self._pool:
             self._pool.close()
             self._pool = None
+        self.end_epoch()
+        self._pins = None
+        self._with_workers = deque()
+
+    def _take_notes(self) -> None:
+        """Start fresh notes. A forked copy of this loader must not write in its parent's."""
+        self._notes = RowNotes(slots=1 + self._options.num_workers * DEPTH)
+        self._maker = BatchMaker(self._catalog, self._batcher, self._notes)
+        self._watch = StallWatch(self._catalog, self._notes, self._options.stall_timeout_s)
 
     def _micro_batches(self, step: Step, world_size: int) -> int:
         """Return the number of micro-batches, which the rank with the fewest samples limits."""
         return min(self._options.micro_batches or 1, step.span.size // world_size)
 
     def _run_task(self, step: Step, micro_batches: int = 1) -> Collated:
-        return self._maker(Task(step, micro_batches, tickets={}, run=None))
+        with self._watch.watching(step):
+            return self._pinned(*self._maker(Task(step, micro_batches, {}, self._run, OWN_SLOT)))
+
+    def _pinned(self, collated: Collated, stamps: dict[int, Stamp]) -> Collated:
+        if stamps and self._pins:
+            self._pins.check(stamps)
+        return collated
 
     def _prefetch(self, shards: list[int]) -> Prefetcher:
         """Prefetch these shards, and keep those that the workers are still reading."""
@@ -144,6 +191,6 @@ class Pipeline:
         assert self._pool is not None
         task = self._with_workers.popleft()
         try:
-            return task.step, self._pool.receive()
+            return task.step, self._pinned(*self._watch.receive(self._pool, task.step, task.slot))
         except Evicted:
             return task.step, self._run_task(task.step, task.micro_batches)

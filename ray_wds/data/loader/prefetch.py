@@ -2,12 +2,15 @@
 
 import threading
 from collections.abc import Iterable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 
+from ray_wds.base.errors import ShardError
+from ray_wds.base.patience import Patience
 from ray_wds.data.loader.reader import Tickets
 from ray_wds.data.shards.access.base import Staged
 from ray_wds.data.source.catalog import Catalog
 from ray_wds.data.storage.cache import NoRoom
+from ray_wds.data.storage.locations import redact
 
 _THREADS = 4
 _MOST_STAGED = 64  # each holds an open file
@@ -17,6 +20,8 @@ class _Fetch:
     """The staging of one shard on a thread."""
 
     def __init__(self, catalog: Catalog, shard: int, threads: ThreadPoolExecutor) -> None:
+        self.is_ahead = False  # whether it began before its shard was needed
+        self._url = catalog.urls[shard]
         self._cancel = threading.Event()
         self._future = threads.submit(self._stage, catalog, shard)
 
@@ -28,6 +33,11 @@ class _Fetch:
 
     def wait(self) -> Staged | None:
         """Return the staged shard, or None if the cache had no spare room. Or raise its error."""
+        patience = None
+        while not self._future.done():  # the fetcher ends a transfer that has stalled
+            patience = patience or Patience(lambda: f"the shard {redact(self._url)}")
+            wait([self._future], timeout=1)
+            patience.has_run_out()
         return self._future.result()
 
     def abandon(self) -> None:
@@ -82,22 +92,38 @@ class Prefetcher:
         """Wait for shards, and return their tickets, or None if the cache lacks one."""
         tickets = {}
         for shard in dict.fromkeys(shards):
-            staged = self._fetches[shard].wait() if shard in self._fetches else self._now(shard)
+            staged = self._wait(shard) if shard in self._fetches else self._now(shard)
             if staged is None or not staged.is_there():
                 if shard in self._fetches:  # the next `want` stages it, once it has been read
                     self._fetches.pop(shard).abandon()
                 return None
             tickets[shard] = staged.ticket
+        self._note_those_ahead()
         return tickets
 
     def count(self, shard: int) -> int:
         """Wait for a shard, and return how many samples it has."""
-        staged = self._fetches[shard].wait() if shard in self._fetches else None
+        staged = self._wait(shard) if shard in self._fetches else None
+        self._note_those_ahead()
         return (staged or self._now(shard)).summary.samples
 
     def close(self) -> None:
         self.want([])
         self._threads.shutdown(wait=False)
+
+    def _wait(self, shard: int) -> Staged | None:
+        """Wait for a shard that is needed now. What went wrong ahead of time may be over."""
+        try:
+            return self._fetches[shard].wait()
+        except ShardError:
+            if not self._fetches[shard].is_ahead:
+                raise
+        self._fetches[shard] = _Fetch(self._catalog, shard, self._threads)
+        return self._fetches[shard].wait()
+
+    def _note_those_ahead(self) -> None:
+        for fetch in self._fetches.values():
+            fetch.is_ahead = True
 
     def _now(self, shard: int) -> Staged:
         """Stage a shard in this thread, and release it at once. It stays until room is needed."""

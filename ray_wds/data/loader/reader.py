@@ -1,10 +1,12 @@
 """Reads the samples of a step, within a fixed budget of open files and memory."""
 
+import os
 import resource
 from collections.abc import Mapping
 
-from ray_wds.data.shards.mapped import MappedShards
+from ray_wds.data.shards.mapped import Columns, MappedShards
 from ray_wds.data.shards.shard import Sample, Shard
+from ray_wds.data.shards.stamps import ChangedInUse, Stamp
 from ray_wds.data.source.catalog import Catalog
 
 Tickets = Mapping[int, str]  # shard -> the ticket with which a worker opens it
@@ -20,10 +22,11 @@ class Evicted(Exception):
 class Reader:
     """Keeps local tars open, but closes cache entries after each step, so they can be evicted."""
 
-    def __init__(self, catalog: Catalog) -> None:
-        self.mapped = MappedShards()
-        self._catalog = catalog
+    def __init__(self, catalog: Catalog, shuffled: bool) -> None:
+        self._catalog, self._shuffled = catalog, shuffled
+        self._mapped = MappedShards(shuffled)
         self._open: dict[int, Shard] = {}  # the oldest first
+        self._new_stamps: dict[int, Stamp] = {}
         files = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
         self._most_open = _MOST_OPEN_SHARDS
         if files != resource.RLIM_INFINITY:
@@ -31,19 +34,42 @@ class Reader:
 
     def read(self, shards: list[int], samples: list[int], tickets: Tickets) -> list[Sample]:
         """Read samples. Shards that have tickets are opened without the network."""
-        columns = self.mapped.read(shards, samples)
+        columns = self.read_mapped(shards, samples)
         if columns:
             rows = zip(*columns.values(), strict=True)
             return [dict(zip(columns, row, strict=True)) for row in rows]
-        held = self._open
-        if held.keys() >= set(shards):
-            return [held[shard].read(sample) for shard, sample in zip(shards, samples, strict=True)]
-        return self._read_by_shard(shards, samples, tickets)
+        try:
+            return self._read_held(shards, samples) or self._read_by_shard(shards, samples, tickets)
+        except ChangedInUse:  # perhaps by chmod alone; the new stamp will tell
+            self.close()
+            return self._read_by_shard(shards, samples, tickets)
+
+    def read_mapped(self, shards: list[int], samples: list[int]) -> Columns | None:
+        """Read samples by field, or return None unless all their shards are mapped."""
+        try:
+            return self._mapped.read(shards, samples)
+        except ChangedInUse:
+            self.close()
+            return None
+
+    def take_stamps(self) -> dict[int, Stamp]:
+        """Return the stamps of the shards that were opened since the last call."""
+        stamps, self._new_stamps = self._new_stamps, {}
+        return stamps
 
     def close(self) -> None:
-        self.mapped = MappedShards()
+        self._mapped = MappedShards(self._shuffled)
         while self._open:
             self._open.popitem()[1].close()
+
+    def _read_held(self, shards: list[int], samples: list[int]) -> list[Sample] | None:
+        held, distinct = self._open, set(shards)
+        if not held.keys() >= distinct:
+            return None
+        batch = [held[shard].read(sample) for shard, sample in zip(shards, samples, strict=True)]
+        for shard in distinct:
+            held[shard].check_untouched()
+        return batch
 
     def _read_by_shard(
         self, shards: list[int], samples: list[int], tickets: Tickets
@@ -57,8 +83,9 @@ class Reader:
             try:
                 for row in rows:
                     batch[row] = opened.read(samples[row])
+                opened.check_untouched()
             finally:
-                if not opened.may_stay_open:
+                if not opened.in_place:
                     opened.close()
         return batch
 
@@ -69,7 +96,8 @@ class Reader:
                 raise Evicted
         else:
             opened = self._catalog.open(shard)
-        if opened.may_stay_open:
+        self._new_stamps[shard] = opened.stamp
+        if opened.in_place:
             self._keep_open(shard, opened)
         return opened
 
@@ -77,8 +105,11 @@ class Reader:
         if len(self._open) >= self._most_open:
             self._open.pop(next(iter(self._open))).close()
         self._open[shard] = opened
+        if self._shuffled and hasattr(os, "posix_fadvise"):
+            # A sample's members follow each other, which the kernel takes as a cue to read ahead.
+            os.posix_fadvise(opened.tar.fd, 0, 0, os.POSIX_FADV_RANDOM)
         shards = len(self._catalog.urls)
         all_stay_open = shards <= self._most_open
         if all_stay_open and opened.summary.offsets_bytes * shards <= _OFFSETS_BUDGET_BYTES:
             opened.offsets.load()
-            self.mapped.add_if_small(shard, opened)
+            self._mapped.add_if_small(shard, opened)

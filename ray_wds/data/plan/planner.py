@@ -1,9 +1,8 @@
-"""What every planner offers: one rank's steps from a cursor on, and a state."""
+"""What every planner offers: one rank's steps from a cursor on, and what it takes them from."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
 
 from ray_wds.base.errors import ConfigError
 from ray_wds.data.plan import state
@@ -82,11 +81,7 @@ class Planner(ABC):
     def identity(self) -> state.Identity:
         """Describe the data, so that a state from other data can be refused."""
 
-    def state_dict(self, cursor: Cursor) -> dict[str, Any]:
-        return state.dump(self.identity(), self.settings, cursor)
-
-    def load_state_dict(self, state_dict: Mapping[str, Any]) -> Cursor:
-        """Take over the state's order, and return its cursor."""
-        self.settings, cursor = state.parse(state_dict, self.identity())
+    def restore(self, settings: OrderSettings) -> None:
+        """Take over a state's order."""
+        self.settings = settings
         self.is_restored = True
-        return cursor

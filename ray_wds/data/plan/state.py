@@ -9,12 +9,13 @@ from ray_wds.base.errors import ConfigError
 from ray_wds.data.plan.order import OrderSettings
 from ray_wds.data.plan.schedule import Cursor
 
-FORMAT = 1
+FORMAT = 2  # format 1 lacks `content` and `queries`
+_LEAST = {"epoch": 0, "step": 0, "position": 0, "streams": 1, "window": 1}
 
 
 @dataclass(frozen=True, kw_only=True)
 class Identity:
-    """What a state must share with the loader that takes it."""
+    """The shards' names and counts, which a state must share with the loader that takes it."""
 
     fingerprint: str
     shards: int
@@ -25,33 +26,72 @@ class Identity:
         return f"{self.shards:,} shards, {samples}, fingerprint {self.fingerprint}"
 
 
-def dump(identity: Identity, settings: OrderSettings, cursor: Cursor) -> dict[str, Any]:
-    return {"format": FORMAT, **cursor._asdict(), **vars(settings), **vars(identity)}
+@dataclass(frozen=True, kw_only=True)
+class Content:
+    """What tells apart data with the same names and counts. An empty text means "not known"."""
+
+    marks: tuple[str, ...] = ()  # digests of a few bytes of a few shards
+    queries: str = ""  # a digest of the URLs' queries, where only those name the shards
+
+    def other_marks(self, other: "Content") -> list[int]:
+        """Return the indexes of the marks that both know, and that differ."""
+        pairs = enumerate(zip(self.marks, other.marks, strict=False))
+        return [index for index, (ours, theirs) in pairs if ours and theirs and ours != theirs]
+
+    def has_other_queries(self, other: "Content") -> bool:
+        return bool(self.queries and other.queries) and self.queries != other.queries
 
 
-def parse(state: Mapping[str, Any], identity: Identity) -> tuple[OrderSettings, Cursor]:
-    if not isinstance(state, Mapping) or not isinstance(state.get("format"), int):
-        raise ConfigError("This is not a state from Loader.state_dict(): it has no format version.")
-    if state["format"] > FORMAT:
-        raise ConfigError(
-            f"The loader state has format {state['format']}, and this release reads up to "
-            f"{FORMAT}. Upgrade ray_wds."
+@dataclass(frozen=True, kw_only=True)
+class State:
+    """A loader's state. It is stored as a flat dict of plain values."""
+
+    cursor: Cursor
+    settings: OrderSettings
+    identity: Identity
+    content: Content
+
+    def dump(self) -> dict[str, Any]:
+        content = {"content": ":".join(self.content.marks), "queries": self.content.queries}
+        order = self.cursor._asdict() | vars(self.settings)
+        return {"format": FORMAT, **order, **vars(self.identity), **content}
+
+    @classmethod
+    def parse(cls, state: Mapping[str, Any]) -> "State":
+        if not isinstance(state, Mapping) or not isinstance(state.get("format"), int):
+            raise ConfigError(
+                "This is not a state from Loader.state_dict(): it has no format version."
+            )
+        if state["format"] > FORMAT:
+            raise ConfigError(
+                f"The loader state has format {state['format']}, and this release reads up to "
+                f"{FORMAT}. Upgrade ray_wds."
+            )
+        if state["format"] == 1:
+            state = {**state, "content": "", "queries": ""}
+        try:
+            for name, least in _LEAST.items():
+                if not isinstance(state[name], int) or state[name] < least:
+                    raise ConfigError(
+                        f"The loader state is damaged: its {name} is {state[name]!r}."
+                    )
+            marks = tuple(str(state["content"]).split(":"))
+            return cls(
+                cursor=Cursor(*(state[name] for name in Cursor._fields)),
+                settings=OrderSettings(**_fields_of(OrderSettings, state)),
+                identity=Identity(**_fields_of(Identity, state)),
+                content=Content(marks=marks, queries=state["queries"]),
+            )
+        except KeyError as error:
+            raise ConfigError(f"The loader state is damaged: it has no {error}.") from None
+
+    def cursor_for(self, samples: int | None) -> Cursor:
+        """Return the cursor that is as far through its pass, if that now has so many samples."""
+        if not samples or not self.identity.samples:
+            return self.cursor
+        return self.cursor._replace(
+            position=self.cursor.position * samples // self.identity.samples
         )
-    try:
-        theirs = Identity(**_fields_of(Identity, state))
-        settings = OrderSettings(**_fields_of(OrderSettings, state))
-        cursor = Cursor(*(state[name] for name in Cursor._fields))
-    except KeyError as error:
-        raise ConfigError(f"The loader state is damaged: it has no {error}.") from None
-    for name, least in {"epoch": 0, "step": 0, "position": 0, "streams": 1, "window": 1}.items():
-        if not isinstance(state[name], int) or state[name] < least:
-            raise ConfigError(f"The loader state is damaged: its {name} is {state[name]!r}.")
-    if theirs != identity:
-        raise ConfigError(
-            f"The loader state is from other data: it has {theirs}, and this source has "
-            f"{identity}. The shards' file names, order and counts must be the same."
-        )
-    return settings, cursor
 
 
 def _fields_of(kind: type[Any], state: Mapping[str, Any]) -> dict[str, Any]:

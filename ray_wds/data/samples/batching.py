@@ -2,7 +2,7 @@
 
 import contextlib
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from torch.utils.data import default_collate
@@ -17,6 +17,8 @@ from ray_wds.data.shards.shard import Sample
 
 Transform = Callable[[Sample], Any]
 Collate = Callable[[list[Any]], Any]
+AtRow = Callable[[int], None]  # is told which sample of a step is being worked on
+COLLATING = -1  # in place of a row
 
 # These mean a fault in the program or the machine, which skipping the sample would hide.
 _NOT_BAD_DATA = (
@@ -47,6 +49,7 @@ class _Item(NamedTuple):
     value: Any
     seed: int
     sample: Sample
+    row: int  # in its step
 
 
 class Batcher:
@@ -68,18 +71,25 @@ class Batcher:
         self._runs_user_code = bool(transform or collate_fn) and self._stages is None
 
     def make(
-        self, samples: list[Sample], seeds: list[int], collate_seed: int, micro_batches: int = 1
+        self,
+        samples: list[Sample],
+        seeds: list[int],
+        collate_seed: int,
+        micro_batches: int = 1,
+        at_row: AtRow = lambda row: None,
     ) -> Collated:
         """Make this many micro-batches, which share the good samples evenly."""
         if self.is_raw and micro_batches == 1:
             return Collated([_by_field(samples)], [len(samples)], [])
         result = Collated([], [], [])
         with preserved_globals() if self._runs_user_code else contextlib.nullcontext():
-            items = self._transform_all(samples, seeds, result.skip_reasons)
+            items = self._transform_all(samples, seeds, result.skip_reasons, at_row)
             for index in range(micro_batches):
                 share = even_share(len(items), index, micro_batches)
                 seed = derive(collate_seed, index) if index else collate_seed
-                batch, size = self._join(items[share.start : share.stop], seed, result.skip_reasons)
+                part = items[share.start : share.stop]
+                at_row(COLLATING)
+                batch, size = self._join(part, seed, result.skip_reasons, at_row)
                 result.batches.append(batch)
                 result.sizes.append(size)
         return result
@@ -88,12 +98,13 @@ class Batcher:
         return self._stages.finish(batch) if self._stages else batch
 
     def _transform_all(
-        self, samples: list[Sample], seeds: list[int], skipped: list[str]
+        self, samples: list[Sample], seeds: list[int], skipped: list[str], at_row: AtRow
     ) -> list[_Item]:
         items = []
-        for sample, seed in zip(samples, seeds, strict=True):
+        for row, (sample, seed) in enumerate(zip(samples, seeds, strict=True)):
+            at_row(row)
             try:
-                items.append(_Item(self._transform_one(sample, seed), seed, sample))
+                items.append(_Item(self._transform_one(sample, seed), seed, sample, row))
             except Exception as error:
                 skipped.append(self._judge(error, sample))
         return items
@@ -106,12 +117,14 @@ class Batcher:
         seed_globals(seed)
         return self._transform(dict(sample))  # it may change its copy; errors name the original
 
-    def _join(self, items: list[_Item], seed: int, skipped: list[str]) -> tuple[Any, int]:
+    def _join(
+        self, items: list[_Item], seed: int, skipped: list[str], at_row: AtRow
+    ) -> tuple[Any, int]:
         """Return a micro-batch, and how many good samples it has."""
         if not items:
             return None, 0
         if self._stages:
-            return self._augment(items, skipped)
+            return self._augment(items, skipped, at_row)
         values = [item.value for item in items]
         if self._repeat_singles and len(values) == 1:
             values.append(copy.deepcopy(values[0]))  # collate_fn may change what it is given
@@ -119,11 +132,16 @@ class Batcher:
             seed_globals(seed)
         return self._collate(values), len(items)
 
-    def _augment(self, items: list[_Item], skipped: list[str]) -> tuple[Any, int]:
+    def _augment(self, items: list[_Item], skipped: list[str], at_row: AtRow) -> tuple[Any, int]:
         assert self._stages is not None
-        batch, errors = self._stages.augment(
-            [item.value for item in items], [item.seed for item in items]
-        )
+
+        def values() -> Iterator[Any]:
+            for item in items:
+                at_row(item.row)
+                yield item.value
+            at_row(COLLATING)
+
+        batch, errors = self._stages.augment(values(), [item.seed for item in items])
         skipped += [self._judge(error, items[index].sample) for index, error in errors.items()]
         good = len(items) - len(errors)
         if self._repeat_singles and good == 1:

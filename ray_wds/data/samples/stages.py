@@ -1,6 +1,7 @@
 """Transforms that work in three stages, so that the loader can run each where it is cheapest."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Iterable
 from typing import Any, Generic, TypeVar
 
 import torch
@@ -18,11 +19,14 @@ class Stages(ABC, Generic[Decoded]):
         """Do the part of one sample's work that needs no randomness, so that it can be cached."""
 
     @abstractmethod
-    def augment(self, items: list[Decoded], seeds: list[int]) -> tuple[Any, dict[int, Exception]]:
+    def augment(
+        self, items: Iterable[Decoded], seeds: list[int]
+    ) -> tuple[Any, dict[int, Exception]]:
         """Make a compact batch, in the worker, with each item's randomness from its seed alone.
 
         Also return the errors of the items that were left out, by their index. If all were left
-        out, the batch is None.
+        out, the batch is None. Take the items one at a time: if the work crashes or hangs, the
+        latest that was taken is named.
         """
 
     @abstractmethod

@@ -38,6 +38,8 @@ class KeptOffsets:
     def keep(self, summary: Summary, table: bytes = b"") -> None:
         """Store a shard's summary, with its table if that is given."""
         cache = self._storage.cache
+        if cache.is_read_only():
+            return
         footer = summary._replace(offsets_bytes=len(table)).footer()
         with self._storage.blaming_cache(self._url), cache.writing_offsets(self.key):
             cache.write_offsets(self.key, table + footer)

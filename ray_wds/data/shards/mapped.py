@@ -21,12 +21,14 @@ class _Mapped(NamedTuple):
     first_row: int  # in the table of all shards
     offsets: bytes
     memory: mmap.mmap
+    shard: Shard
 
 
 class MappedShards:
     """Shards whose samples all have the same fields, with one table of where everything lies."""
 
-    def __init__(self) -> None:
+    def __init__(self, shuffled: bool) -> None:
+        self._shuffled = shuffled
         self._fields: list[str] = []
         self._table = bytearray()  # per sample, as int64: the bounds of its key and of each field
         self._shards: dict[int, _Mapped] = {}
@@ -45,18 +47,21 @@ class MappedShards:
             memory = mmap.mmap(shard.tar.fd, shard.summary.tar_bytes, access=mmap.ACCESS_READ)
         except (OSError, ValueError):  # some file systems cannot, and the shard may have shrunk
             return
+        if self._shuffled:  # or the kernel reads up to megabytes around each sample
+            memory.madvise(mmap.MADV_RANDOM)
         self._fields = fields
         first_row = len(self._table) // bounds[0].nbytes
-        self._shards[number] = _Mapped(shard.name, first_row, offsets, memory)
+        self._shards[number] = _Mapped(shard.name, first_row, offsets, memory, shard)
         self._table += bounds.tobytes()
 
     def read(self, shards: list[int], samples: list[int]) -> Columns | None:
         """Read a batch, or return None unless all its shards are mapped and whole."""
-        for mapped in map(self._shards.get, set(shards)):
+        distinct = set(shards)
+        for mapped in map(self._shards.get, distinct):
             # Touching a page past the file's end would kill the process.
             if mapped is None or mapped.memory.size() < len(mapped.memory):
                 return None
-        names, first_rows, records, memories = zip(*map(self._shards.get, shards), strict=True)
+        names, first_rows, records, memories, _ = zip(*map(self._shards.get, shards), strict=True)
         table = np.frombuffer(self._table, np.int64).reshape(-1, 1 + len(self._fields), 2)
         rows = table.take(list(map(operator.add, first_rows, samples)), axis=0)
         key_bounds, *fields = rows.transpose(1, 2, 0).tolist()
@@ -68,6 +73,8 @@ class MappedShards:
         for field, bounds in zip(self._fields, fields, strict=True):
             extents = zip(memories, *bounds, strict=True)
             columns[field] = [memory[start:end] for memory, start, end in extents]
+        for shard in distinct:
+            self._shards[shard].shard.check_untouched()
         return columns
 
 

@@ -11,6 +11,7 @@ import functools
 import itertools
 import os
 import struct
+import zlib
 from os import pread
 from typing import NamedTuple
 
@@ -22,6 +23,7 @@ _ROW = struct.Struct("<QI")
 _ROW_AND_NEXT_START = struct.Struct("<QIQ")
 _FOOTER = struct.Struct("<8s32sQQQ??")
 _MAGIC = b"rwdsidx1"
+_CHECKED_BYTES = 4096
 
 # `look_up` runs once per sample, so it is spared these attribute look-ups.
 _ROW_BYTES, _EXTENT_BYTES, _unpack_row = _ROW.size, EXTENT.size, _ROW_AND_NEXT_START.unpack_from
@@ -73,6 +75,12 @@ class Offsets:
         if self._start == 0:  # the file holds nothing else
             self._file.close()
         return self._loaded
+
+    def checksum(self) -> int:
+        """Return a checksum of the last records, which shows most changes to a shard's layout."""
+        size = min(self.summary.offsets_bytes, _CHECKED_BYTES)
+        end = self._start + self.summary.offsets_bytes
+        return zlib.crc32(pread(self._file.fd, size, end - size))
 
     def look_up(self, sample: int) -> tuple[str, list[str], tuple[int, ...]]:
         """Return a sample's key, its fields, and the offset and size of each field in turn."""

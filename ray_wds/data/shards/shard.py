@@ -8,6 +8,7 @@ from typing import Any
 from ray_wds.base.errors import ShardError, printable
 from ray_wds.base.locks import Handle
 from ray_wds.data.shards.offsets import Offsets
+from ray_wds.data.shards.stamps import FileStamp, Stamp, changed_in_use, file_stamp
 
 Sample = dict[str, Any]
 
@@ -17,15 +18,19 @@ class Shard:
 
     Attributes:
         name: The shard's location without its secrets, as samples and messages show it.
-        may_stay_open: False for a cache entry, which cannot be evicted while it is open.
+        stamp: Tells this version of the shard from others.
+        in_place: True for the shard's own file. A cache entry cannot be evicted while it is open.
     """
 
-    def __init__(self, name: str, tar: Handle, offsets: Offsets, may_stay_open: bool) -> None:
+    def __init__(
+        self, name: str, tar: Handle, offsets: Offsets, file: FileStamp | None, in_place: bool
+    ) -> None:
         self.name = name
         self.tar = tar
         self.offsets = offsets
         self.summary = offsets.summary
-        self.may_stay_open = may_stay_open
+        self.stamp = Stamp(file, (self.summary.tar_bytes, offsets.checksum()))
+        self.in_place = in_place
 
     def read(self, sample: int, fields: Container[str] | None = None) -> Sample:
         """Read the sample with this number: all its fields, or those among `fields`."""
@@ -45,6 +50,11 @@ class Shard:
                 data = self._read_rest(key, field, data, offset, size)
             result[field] = data
         return result
+
+    def check_untouched(self) -> None:
+        """Raise `ChangedInUse` if the samples that were just read may not be those of `offsets`."""
+        if self.in_place and file_stamp(os.fstat(self.tar.fd)) != self.stamp.file:
+            raise changed_in_use(self.name)
 
     def _read_rest(self, key: str, field: str, data: bytes, offset: int, size: int) -> bytes:
         """Network and FUSE file systems may return less than was asked for."""

@@ -16,6 +16,7 @@ from ray_wds.data.shards.access import access_to, any_is_fetched
 from ray_wds.data.shards.access.base import Access, Staged
 from ray_wds.data.shards.shard import Shard
 from ray_wds.data.source import count_files
+from ray_wds.data.source.content import ContentSampler
 from ray_wds.data.source.count_files import CountFile, Match
 from ray_wds.data.source.shared_scan import scan_together
 from ray_wds.data.storage.locations import digest, file_name, redact, scheme, split_query
@@ -87,6 +88,10 @@ class Catalog:
     def is_fetched(self) -> bool:
         """Whether shards go through the cache, because they are remote or compressed."""
         return any_is_fetched(self.urls)
+
+    @cached_property
+    def content(self) -> ContentSampler:
+        return ContentSampler(self.urls, self.storage)
 
     @cached_property
     def names_fingerprint(self) -> str:

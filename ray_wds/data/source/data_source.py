@@ -15,6 +15,7 @@ from ray_wds.base.sizes import parse_size
 from ray_wds.base.values import as_number, as_optional_count, as_path, meant_switch
 from ray_wds.data.plan.view import View
 from ray_wds.data.shards.shard import Sample
+from ray_wds.data.shards.stamps import Pins, Stamp
 from ray_wds.data.source.catalog import Catalog, Counts
 from ray_wds.data.source.views import AllSamples
 from ray_wds.data.storage.cache import Cache
@@ -101,18 +102,24 @@ class DataSource:
         index %= total
         shard = int(np.searchsorted(self._ends, index, side="right"))
         selected = int(index - self._ends[shard] + self.view.counts[shard])
-        return self._read(shard, selected, selected + 1)[0]
+        return self._read(shard, selected, selected + 1)[0][0]
 
     def __iter__(self) -> Iterator[Sample]:
-        for shard, count in enumerate(self.view.counts.tolist()):
+        counts = self.view.counts.tolist()
+        pins = Pins(self.catalog.urls)
+        for shard, count in enumerate(counts):
             for start in range(0, count, _READ_AT_ONCE):
-                yield from self._read(shard, start, min(start + _READ_AT_ONCE, count))
+                samples, stamp = self._read(shard, start, min(start + _READ_AT_ONCE, count))
+                pins.check({shard: stamp})
+                yield from samples
 
-    def _read(self, shard: int, start: int, stop: int) -> list[Sample]:
+    def _read(self, shard: int, start: int, stop: int) -> tuple[list[Sample], Stamp]:
         """Read some of a shard's selected samples. No cache entry stays open for the caller."""
-        samples = self.view.resolve(np.full(stop - start, shard), np.arange(start, stop))
+        numbers = self.view.resolve(np.full(stop - start, shard), np.arange(start, stop))
         with self.catalog.open(shard) as opened:
-            return [opened.read(sample) for sample in samples.tolist()]
+            samples = [opened.read(number) for number in numbers.tolist()]
+            opened.check_untouched()
+            return samples, opened.stamp
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name not in _DERIVED}

@@ -2,8 +2,9 @@
 
     shards/KEY.part    being written: locked by its writer, and as long as the room it reserved
     shards/KEY.tar     whole: its readers hold a shared lock, and it is never evicted under them
-    shards/KEY.claim   locked, shared, by loaders that will read the shard soon
-    index/AB/KEY       the offsets of a shard that was scanned
+    claims/KEY         locked, shared, by loaders that will read the shard soon
+    index/AB/KEY       the offsets of a shard that was scanned, or the mark of its content
+    ledger, queue      see `cache_ledger`
 
 No wait lasts for ever, because readers close their entries after each batch, and nobody waits for
 room while holding any. A claim may be held for long. So an "urgent" request, for a shard that a
@@ -11,6 +12,7 @@ batch needs now, evicts claimed entries if it finds no other room.
 """
 
 import contextlib
+import errno
 import os
 import shutil
 import threading
@@ -20,8 +22,10 @@ from collections.abc import Iterator
 import platformdirs
 
 from ray_wds.base.errors import ConfigError
-from ray_wds.base.locks import Handle, exclusive
+from ray_wds.base.locks import LONGEST_WAIT_S, Handle, exclusive, is_held
+from ray_wds.base.patience import Patience
 from ray_wds.base.sizes import format_size
+from ray_wds.data.storage.cache_ledger import DRAFT, ENTRY, Ledger
 
 DEFAULT_SHARE = 0.5  # of the disk's free space, counting the cache itself as free
 _POLL_S = 0.05
@@ -47,13 +51,19 @@ class Cache:
         self.folder = os.path.abspath(os.path.expanduser(folder))
         self._size = size
         self._shards = os.path.join(self.folder, "shards")
+        self._claims = os.path.join(self.folder, "claims")
 
     def limit(self) -> int:
         """Return the most bytes that shards may take."""
         if self._size is not None:
             return self._size
-        with self.locked():
-            return self._limit(sum(stat.st_size for stat in self._contents().values()))
+        with self.locked() as ledger:
+            return self._limit(ledger.used_bytes())
+
+    def is_read_only(self) -> bool:
+        """Tell whether the cache can only serve what it holds already."""
+        folder = self._shards if os.path.exists(self._shards) else self.folder
+        return os.path.exists(folder) and not os.access(folder, os.W_OK, effective_ids=True)
 
     def offsets_path(self, key: str) -> str:
         return f"{self.folder}/index/{key[:2]}/{key}"
@@ -69,30 +79,37 @@ class Cache:
     def write_offsets(self, key: str, data: bytes) -> None:
         path = self.offsets_path(key)
         draft = f"{os.path.dirname(path)}/draft"  # the next writer replaces what a kill left
-        with open(draft, "wb") as file:
-            file.write(data)
-        os.replace(draft, path)
+        try:
+            with open(draft, "wb") as file:
+                file.write(data)
+            os.replace(draft, path)
+        finally:
+            _remove(draft)
 
     def open(self, key: str) -> Handle | None:
         """Open a whole entry, which stays until the handle is closed."""
         try:
-            entry = Handle(f"{self._shards}/{key}.tar")
+            entry = Handle(self._entry_path(key))
         except FileNotFoundError:
             return None
         entry.lock(shared=True)
         if os.fstat(entry.fd).st_nlink == 0:  # evicted between the two calls
             entry.close()
             return None
-        with contextlib.suppress(PermissionError):
+        with contextlib.suppress(OSError):  # the cache may be read-only
             os.utime(entry.fd)
         return entry
 
     def holds(self, key: str) -> bool:
-        return os.path.exists(f"{self._shards}/{key}.tar")
+        return os.path.exists(self._entry_path(key))
 
-    def claim(self, key: str) -> Handle:
-        """Ask that an entry be kept. Call it while the entry is open."""
-        claim = Handle(f"{self._shards}/{key}.claim", os.O_RDWR | os.O_CREAT)
+    def claim(self, key: str) -> Handle | None:
+        """Ask that an entry be kept, where that can be asked. Call it while the entry is open."""
+        try:
+            os.makedirs(self._claims, exist_ok=True)
+            claim = Handle(f"{self._claims}/{key}", os.O_RDWR | os.O_CREAT)
+        except OSError:  # the cache is read-only or full
+            return None
         claim.lock(shared=True)
         return claim
 
@@ -100,58 +117,56 @@ class Cache:
         self, key: str, size: int, urgent: bool, cancel: threading.Event
     ) -> "Handle | Draft":
         """Open an entry, waiting for whoever writes it, or else begin it with `size` bytes."""
+        path, written_ns = f"{self._shards}/{key}{DRAFT}", None
+        others = f"other processes that fill or read the cache in {self.folder}"
+        patience = Patience(lambda: others, LONGEST_WAIT_S)
         while True:
             entry = self.open(key)
             if entry is not None:
                 return entry
-            with self.locked():
-                path = f"{self._shards}/{key}.part"
+            with self.locked() as ledger:
                 if self.holds(key):
                     continue
-                if not _is_held(path):
+                if not is_held(path):
                     try:
-                        self.make_room(size, urgent)
+                        self.make_room(ledger, size, urgent)
+                        ledger.add_draft(path)
                         return Draft(self, path, size, urgent)
                     except NoRoom:
                         if not urgent:
                             raise
+                elif os.stat(path).st_mtime_ns != written_ns:  # its writer is making progress
+                    written_ns = os.stat(path).st_mtime_ns
+                    patience.restart()
+            if patience.has_run_out():
+                cause = f"another process has blocked it for {LONGEST_WAIT_S:g} s"
+                raise TimeoutError(errno.ETIMEDOUT, cause)
             if cancel.wait(_POLL_S):
                 raise Cancelled
 
     def discard(self, key: str) -> None:
         """Remove a damaged entry."""
-        with self.locked():
-            _remove(f"{self._shards}/{key}.tar")
+        with self.locked() as ledger:
+            ledger.remove(self._entry_path(key))
+            ledger.recount()  # damage may have changed its size
 
     def evict_unwanted(self) -> bool:
         """Remove all that nobody reads or claims, for a full disk. Return whether any went."""
-        with self.locked():
-            idle = [path for path in self._contents() if not _is_held(_claim_of(path))]
-            return sum(map(_evict, idle)) > 0
+        with self.locked() as ledger:
+            entries = [f"{self._shards}/{name}" for _, name in ledger.recount()]
+            idle = [path for path in entries if not is_held(self._claim_of(path))]
+            return sum(self._evict(ledger, path) for path in idle) > 0
 
-    def locked(self) -> contextlib.AbstractContextManager[None]:
+    @contextlib.contextmanager
+    def locked(self) -> Iterator[Ledger]:
         """Hold the lock under which entries are begun, published and removed."""
         os.makedirs(self._shards, exist_ok=True)
-        return exclusive(f"{self._shards}/lock")
+        with exclusive(f"{self._shards}/lock"), Ledger(self.folder, self._shards) as ledger:
+            yield ledger
 
-    def _contents(self) -> dict[str, os.stat_result]:
-        """List the entries and drafts, after removing drafts whose writer died."""
-        contents = {}
-        for file in list(os.scandir(self._shards)):
-            if file.name.endswith(".part") and not _is_held(file.path):
-                _remove(file.path)
-            elif file.name.endswith((".tar", ".part")):
-                with contextlib.suppress(FileNotFoundError):
-                    contents[file.path] = file.stat()
-        return contents
-
-    def _limit(self, used: int) -> int:
-        return self._size or int(DEFAULT_SHARE * (shutil.disk_usage(self.folder).free + used))
-
-    def make_room(self, size: int, urgent: bool, already: int = 0) -> None:
-        """Evict until a draft that has `already` bytes can have `size`. Needs the cache's lock."""
-        contents = self._contents()
-        used = sum(stat.st_size for stat in contents.values())
+    def make_room(self, ledger: Ledger, size: int, urgent: bool, already: int = 0) -> None:
+        """Evict until a draft that has `already` bytes can have `size`."""
+        used = ledger.used_bytes()
         limit = self._limit(used)
         if size > limit:
             raise ConfigError(
@@ -159,19 +174,16 @@ class Cache:
                 f"hold {format_size(limit)}. Raise cache_size to a few times a shard's size, or "
                 "set cache_dir to a larger disk."
             )
-        excess = used - already + size - limit
-        entries = [path for path in contents if path.endswith(".tar")]
-        claimed = []
-        for path in sorted(entries, key=lambda path: contents[path].st_mtime_ns):
-            if excess <= 0:
-                return
-            if _is_held(_claim_of(path)):
-                claimed.append(path)
-            elif _evict(path):
-                excess -= contents[path].st_size
+        allowed = limit - size + already
+        if used <= allowed or self._evict_queued(ledger, used - allowed, []) <= 0:
+            return
+        ledger.queue_all()  # once for as many evictions as there are entries
+        claimed: list[str] = []
+        excess = self._evict_queued(ledger, ledger.used_bytes() - allowed, claimed)
         for path in claimed:
-            if urgent and excess > 0 and _evict(path):
-                excess -= contents[path].st_size
+            freed = self._evict(ledger, path) if urgent and excess > 0 else 0
+            if freed:
+                excess -= freed
                 warnings.warn(
                     f"The cache in {self.folder} is too small for the loaders that share it, so "
                     "shards are fetched more than once. Raise cache_size, or lower shuffle_window.",
@@ -179,6 +191,36 @@ class Cache:
                 )
         if excess > 0:
             raise NoRoom(size)
+
+    def _evict_queued(self, ledger: Ledger, excess: int, claimed: list[str]) -> int:
+        """Evict the oldest entries, add those passed over to `claimed`, and return the excess."""
+        queued = ledger.queued()
+        while excess > 0:
+            path = next(queued, None)
+            if path is None:
+                break
+            if is_held(self._claim_of(path)):
+                claimed.append(path)
+            else:
+                excess -= self._evict(ledger, path)
+        return excess
+
+    def _evict(self, ledger: Ledger, path: str) -> int:
+        """Remove an entry unless it is being read, and return the bytes that this frees."""
+        with contextlib.suppress(FileNotFoundError), Handle(path, os.O_RDWR) as handle:
+            if handle.lock(wait=False):
+                _remove(self._claim_of(path))
+                return ledger.remove(path)
+        return 0
+
+    def _limit(self, used: int) -> int:
+        return self._size or int(DEFAULT_SHARE * (shutil.disk_usage(self.folder).free + used))
+
+    def _entry_path(self, key: str) -> str:
+        return f"{self._shards}/{key}{ENTRY}"
+
+    def _claim_of(self, entry_path: str) -> str:
+        return f"{self._claims}/{os.path.basename(entry_path).removesuffix(ENTRY)}"
 
 
 class Draft:
@@ -205,49 +247,26 @@ class Draft:
         """Publish the entry, and return it open for reading."""
         os.ftruncate(self.handle.fd, self.size)
         os.fsync(self.handle.fd)
-        path = self.handle.path.removesuffix(".part") + ".tar"
-        with self._cache.locked():
-            os.replace(self.handle.path, path)
+        with self._cache.locked() as ledger:
+            ledger.publish(self.handle.path, self.handle.path.removesuffix(DRAFT) + ENTRY)
             self.handle.lock(shared=True)
         return self.handle
 
     def abandon(self) -> None:
-        _remove(self.handle.path)
-        self.handle.close()
+        with self.handle, self._cache.locked():
+            _remove(self.handle.path)
 
     def _grow(self, needed: int) -> None:
-        with self._cache.locked():
+        with self._cache.locked() as ledger:
             # Growing takes the lock, so a large draft grows ahead where there is room to spare.
             size = needed + needed // 4 if needed > _LARGE_DRAFT_BYTES else needed
             try:
-                self._cache.make_room(size, urgent=False, already=self._reserved)
+                self._cache.make_room(ledger, size, urgent=False, already=self._reserved)
             except (NoRoom, ConfigError):
                 size = needed
-                self._cache.make_room(size, self._urgent, already=self._reserved)
+                self._cache.make_room(ledger, size, self._urgent, already=self._reserved)
             os.ftruncate(self.handle.fd, size)
         self._reserved = size
-
-
-def _claim_of(path: str) -> str:
-    return os.path.splitext(path)[0] + ".claim"
-
-
-def _is_held(path: str) -> bool:
-    try:
-        with Handle(path, os.O_RDWR) as handle:
-            return not handle.lock(wait=False)
-    except FileNotFoundError:
-        return False
-
-
-def _evict(path: str) -> bool:
-    """Remove an entry unless it is being read or written."""
-    with contextlib.suppress(FileNotFoundError), Handle(path, os.O_RDWR) as handle:
-        if not handle.lock(wait=False):
-            return False
-        _remove(path)
-        _remove(_claim_of(path))
-    return True
 
 
 def _remove(path: str) -> None:

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import errno
 import threading
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -39,7 +40,10 @@ class Storage:
         try:
             yield
         except OSError as error:
+            advice = "Set cache_dir or RAY_WDS_CACHE to another folder"
+            if error.errno in (errno.ENOSPC, errno.EDQUOT):
+                advice += ", or make room"
             raise ShardError(
                 f"Cannot use the cache in {self.cache.folder} for {redact(url)}: {error.strerror}. "
-                "Make room, or set cache_dir or RAY_WDS_CACHE to another folder."
+                f"{advice}."
             ) from error

@@ -8,7 +8,11 @@ import json
 import os
 import re
 import resource
+import shutil
+import subprocess
+import tempfile
 import warnings
+from pathlib import Path
 
 import pytest
 
@@ -184,6 +188,63 @@ def test_a_full_disk_is_named_and_leaves_nothing_half_written(http, cache, monke
         source[0]
     assert used(cache) == 0
     assert source[9]["__key__"] == "9"
+
+
+@pytest.mark.parametrize("room", [10, 1000])
+def test_admitting_a_shard_seldom_lists_the_cache(http, cache, room, monkeypatch):
+    source = DataSource(serve(http, [10] * 60), cache, room * SHARD_BYTES)
+    listings, scandir = [], os.scandir
+    monkeypatch.setattr(os, "scandir", lambda path: listings.append(path) or scandir(path))
+    for index in range(0, 600, 10):
+        source[0], source[index]  # the first shard is always among those used last
+    assert len([path for path in listings if str(path).endswith("shards")]) <= 1 + 60 // (room - 2)
+    assert len(http.fetched()) == 60
+    assert (min(room, 60) - 1) * 51_000 < used(cache) <= room * SHARD_BYTES
+
+
+def test_files_that_others_add_or_remove_are_accounted_for(http, cache):
+    source = DataSource(serve(http, [10] * 9), cache, 3 * SHARD_BYTES)
+    source[0], source[10]
+    (cache / "shards/foreign.tar").write_bytes(bytes(2 * SHARD_BYTES))
+    source[20]
+    assert used(cache) <= 3 * SHARD_BYTES
+    for entry in cache.glob("shards/*.tar"):
+        entry.unlink()
+    source[30], source[40], source[50]
+    assert len(list(cache.glob("shards/*.tar"))) == 3
+    (cache / "ledger").write_text("[1")
+    source[60]
+    assert len(list(cache.glob("shards/*.tar"))) == 3
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_warm_cache_may_be_read_only(http, workers):
+    cache = Path(tempfile.mkdtemp(dir="/tmp"))  # where another user can reach it
+    source = DataSource(serve(http, [10] * 6), cache)
+    options = {"batch_size": 7, "shuffle": True, "num_workers": workers}
+    expected, fetches = list(Loader(source, **options)), len(http.fetched())
+
+    cold = DataSource(f"{http.url}/shard-000.tar?other=1", cache)
+
+    def epoch():
+        Loader(source).peek()  # imports all that it needs
+        if os.getuid() == 0:  # whom no permission stops
+            os.seteuid(65534)
+        loader = Loader(source.with_options(counts=False), **options)
+        loader.load_state_dict(loader.state_dict())
+        with pytest.raises(ShardError, match=r"Permission denied. Set cache_dir"):
+            cold[0]
+        batches = list(loader)
+        os.seteuid(os.getuid())
+        return batches
+
+    try:
+        subprocess.run(["chmod", "-R", "a=rX", cache], check=True)
+        assert on_ranks(1, epoch) == [expected]
+    finally:
+        subprocess.run(["chmod", "-R", "u+w", cache], check=True)
+        shutil.rmtree(cache)
+    assert len(http.fetched()) == fetches
 
 
 def test_many_shards_need_few_open_files(tmp_path):

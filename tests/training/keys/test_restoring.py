@@ -4,9 +4,11 @@ import pytest
 import torch
 from torch.nn.functional import cross_entropy
 
+from ray_wds import CheckpointError
 from tests.support.processes import on_ranks
 from tests.support.runs import checkpoints, load
-from tests.training.keys.toy import EPOCH, by_hand, unreadable
+from tests.support.shards import write_shards
+from tests.training.keys.toy import EPOCH, TRAIN_COUNTS, by_hand, unreadable
 
 STOP = 8  # the second step of the second epoch
 
@@ -88,3 +90,13 @@ def test_the_global_batch_is_restored_at_another_world_size(train):
     keys = {"global_batch_size": None, "batch_size": 2}
     on_ranks(2, lambda: train(max_steps=2, **keys))
     assert train(**keys).batches == EPOCH[2:]
+
+
+@pytest.mark.keys("allow_changed_data")
+def test_a_run_goes_on_with_changed_shards_only_if_allowed(train, tmp_path):
+    train(max_steps=2)
+    other = write_shards(tmp_path / "other", TRAIN_COUNTS, lambda _: {"txt": b"mended"})
+    with pytest.raises(CheckpointError, match=r"other bytes.*allow_changed_data.*init_from"):
+        train(train_shards=other)
+    with pytest.warns(UserWarning, match="other bytes"):
+        assert train(train_shards=other, allow_changed_data=True).batches == EPOCH[2:]

@@ -2,6 +2,7 @@
 
 import io
 import os
+import time
 
 import numpy as np
 import pytest
@@ -189,3 +190,14 @@ def test_collate_fn_joins_what_a_preset_makes(train, pictures):
 def test_val_transform_leaves_training_to_the_preset(train, pictures):
     run = train(**pictures, val_transform=numbered)
     assert_given(run, normalised(PHOTOS), torch.arange(8.0))
+
+
+@pytest.mark.keys("stall_timeout_s")
+@pytest.mark.timeout(60)
+def test_a_stuck_sample_stops_the_run(train):
+    def transform(sample):
+        time.sleep(600 if sample["__key__"] == "9" else 0)
+        return numbered(sample)
+
+    with pytest.raises(TimeoutError, match="sample 9"):
+        train(transform=transform, loader_workers=1, stall_timeout_s=0.5)

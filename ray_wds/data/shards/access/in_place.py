@@ -8,6 +8,7 @@ from ray_wds.data.shards.access.base import Access, Staged
 from ray_wds.data.shards.kept_offsets import version_of
 from ray_wds.data.shards.offsets import Offsets, scan_tar
 from ray_wds.data.shards.shard import Shard
+from ray_wds.data.shards.stamps import changed_in_use, file_stamp
 from ray_wds.data.storage.storage import Storage
 from ray_wds.data.storage.stores.base import Stat
 from ray_wds.data.storage.stores.local import stat_of
@@ -19,9 +20,10 @@ class InPlaceAccess(Access):
     def __init__(self, path: str, storage: Storage, tar: Handle) -> None:
         super().__init__(path, storage)
         self._tar = tar
+        self._status = os.fstat(tar.fd)
 
     def offsets(self) -> Offsets:
-        stat = stat_of(os.fstat(self._tar.fd))
+        stat = stat_of(self._status)
         offsets = self.kept.open(stat)
         if offsets is not None:
             return offsets
@@ -32,7 +34,7 @@ class InPlaceAccess(Access):
             return self.kept.open(stat) or self._scan(stat)  # another process may have been first
 
     def open(self, counted: bool) -> Shard:
-        return Shard(self.url, self._tar, self.offsets(), may_stay_open=True)
+        return Shard(self.url, self._tar, self.offsets(), file_stamp(self._status), in_place=True)
 
     def stage(self, counted: bool, urgent: bool) -> Staged:
         with self.open(counted) as shard:
@@ -49,6 +51,8 @@ class InPlaceAccess(Access):
             _, data = scan_tar(self._tar.fd, stat.size or 0, self.url, version_of(stat), True)
         except OSError as error:
             raise ShardError(f"Cannot read {self.url}: {error.strerror}.") from None
+        if os.fstat(self._tar.fd).st_mtime_ns != self._status.st_mtime_ns:
+            raise changed_in_use(self.url)
         cache = self.storage.cache
         cache.write_offsets(self.kept.key, data)
         offsets = Offsets.in_file(Handle(cache.offsets_path(self.kept.key)))

@@ -11,6 +11,7 @@ from ray_wds.data.shards.compression import DecompressionError, decompressed
 from ray_wds.data.shards.kept_offsets import version_of
 from ray_wds.data.shards.offsets import Offsets, Summary, scan_tar
 from ray_wds.data.shards.shard import Shard
+from ray_wds.data.shards.stamps import stamp_at
 from ray_wds.data.storage.cache import Cache, Draft, NoRoom
 from ray_wds.data.storage.locations import digest, redact, unsigned
 from ray_wds.data.storage.stores.base import Stat
@@ -30,7 +31,8 @@ class _ClaimedEntry(Staged):
         return self._cache.holds(self.ticket)
 
     def release(self) -> None:
-        self._claim.close()
+        if self._claim is not None:
+            self._claim.close()
 
 
 class WholeAccess(Access):
@@ -52,11 +54,17 @@ class WholeAccess(Access):
             return _ClaimedEntry(shard.summary, self._key(stat), self.storage.cache)
 
     def open_staged(self, ticket: str) -> Shard | None:
-        entry = self.storage.cache.open(ticket)
-        return None if entry is None else self._shard_in(entry, ticket)
+        with self.storage.blaming_cache(self.url):
+            entry = self.storage.cache.open(ticket)
+            return None if entry is None else self._shard_in(entry, ticket)
 
     def discard_copy(self) -> None:
-        self.storage.cache.discard(self._key(self.storage.stat(self.url)))
+        if not self.storage.cache.is_read_only():
+            self.storage.cache.discard(self._key(self.storage.stat(self.url)))
+
+    def open_copy(self) -> Shard | None:
+        """Open the shard if it is in the cache, and fetch nothing."""
+        return self.open_staged(self._key(self.storage.stat(self.url)))
 
     def _key(self, stat: Stat) -> str:
         """Return the name in the cache of one version of the shard."""
@@ -71,13 +79,11 @@ class WholeAccess(Access):
 
     def _entry(self, stat: Stat, counted: bool, urgent: bool) -> Handle:
         """Open the shard's cache entry, and first write it unless somebody else does."""
-        cache, room = self.storage.cache, stat.size or 0
+        cache, cancel, room = self.storage.cache, self.storage.fetcher.cancel, stat.size or 0
         while True:
-            found = cache.open_or_begin(self._key(stat), room, urgent, self.storage.fetcher.cancel)
-            if not isinstance(found, Draft):
-                return found
             try:
-                return self._fill(found, stat, counted)
+                found = cache.open_or_begin(self._key(stat), room, urgent, cancel)
+                return self._fill(found, stat, counted) if isinstance(found, Draft) else found
             except NoRoom as shortage:
                 # The shard outgrew its room. Two writers that each waited with half a shard could
                 # block each other, so begin again, and wait for the room before writing.
@@ -117,4 +123,4 @@ class WholeAccess(Access):
             entry.close()
             self.storage.cache.discard(key)
             return None
-        return Shard(redact(self.url), entry, offsets, may_stay_open=False)
+        return Shard(redact(self.url), entry, offsets, stamp_at(self.url), in_place=False)

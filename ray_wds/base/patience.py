@@ -1,0 +1,39 @@
+"""Keeps a wait from being silent or endless."""
+
+import logging
+import math
+import time
+from collections.abc import Callable
+
+from ray_wds.base.errors import tidy
+
+log = logging.getLogger(__name__)
+
+FIRST_NOTICE_S = 20.0
+_LONGEST_SILENCE_S = 300
+_LONGEST_TURN_S = 5  # a longer gap between two turns means that this process was suspended
+
+
+class Patience:
+    """Times a polling loop, and logs what it waits for: after 20 s, and then ever more rarely."""
+
+    def __init__(self, what: Callable[[], str], limit_s: float = math.inf) -> None:
+        self._what, self._limit_s = what, limit_s
+        self.restart()
+
+    def restart(self) -> None:
+        """Begin again, since there was progress."""
+        self._waited_s, self._notice_at_s = 0.0, FIRST_NOTICE_S
+        self._last_turn = time.monotonic()
+
+    def has_run_out(self) -> bool:
+        """Call this on every turn of the loop."""
+        now = time.monotonic()
+        self._waited_s += min(now - self._last_turn, _LONGEST_TURN_S)
+        self._last_turn = now
+        if self._waited_s >= self._limit_s:
+            return True
+        if self._waited_s >= self._notice_at_s:
+            self._notice_at_s += min(self._notice_at_s, _LONGEST_SILENCE_S)
+            log.warning("Waiting for %s (%.0f s so far).", tidy(self._what()), self._waited_s)
+        return False
