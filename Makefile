@@ -32,7 +32,7 @@ bench: .venv/.dev .tools/peers
 	.tools/peers/bin/python -m benchmarks.loaders
 
 bench-all: bench
-	$(foreach name,overhead scale fetching sweep faults fashion_mnist,$(BIN)/python -m benchmarks.$(name) &&) true
+	$(foreach name,overhead scale costs fetching sweep faults fashion_mnist,$(BIN)/python -m benchmarks.$(name) &&) true
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv
