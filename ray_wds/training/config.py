@@ -113,7 +113,7 @@ class TrainConfig:
         "File of train_shards' counts, or false to scan.", check=keys.as_counts
     )
     timeout_s: float | None = number("Seconds of silence before a transfer is retried (30).")
-    retries: int | None = count("Retries of a transfer that makes no progress (6).", least=0)
+    retries: int | None = count("Retries of a failing transfer (enough for 5 minutes).", least=0)
 
     # What runs the loop reads these. They are here so that a search space can hold them.
     num_workers: int | None = count("Ranks: by default the cluster's GPUs, or 1 without any.")

@@ -9,12 +9,45 @@ import socket
 import subprocess
 import threading
 import time
+from dataclasses import dataclass
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
 from tests.support.isolation import ROOT
 from tests.support.processes import free_port
+
+
+@dataclass
+class Cut:
+    """A fault: the connection ends after this many bytes of the body."""
+
+    after: int
+
+
+@dataclass
+class Drip:
+    """A fault: the body, and perhaps the headers too, come `size` bytes at a time."""
+
+    size: int = 1
+    pause_s: float = 0.02
+    headers: bool = False
+
+
+class _SlowFile:
+    def __init__(self, file, drip, closing):
+        self._file, self._drip, self._closing = file, drip, closing
+
+    def write(self, data):
+        is_quick = data.startswith(b"HTTP/") and not self._drip.headers
+        size = len(data) if is_quick else self._drip.size
+        for start in range(0, len(data), size):
+            self._file.write(data[start : start + size])
+            if self._closing.wait(self._drip.pause_s):
+                return
+
+    def __getattr__(self, name):
+        return getattr(self._file, name)
 
 
 class _Handler(BaseHTTPRequestHandler):
@@ -27,13 +60,22 @@ class _Handler(BaseHTTPRequestHandler):
         fault = (
             owner.next_fault() if self.command == "GET" and name.endswith(owner.suffixes) else None
         )
-        status, headers, body = (
-            (fault, {}, b"") if isinstance(fault, int) else owner.answer(self, name)
-        )
+        if isinstance(fault, int):
+            status, headers, body = fault, {}, b""
+        elif isinstance(fault, tuple):
+            status, headers, body = *fault, b""
+        else:
+            status, headers, body = owner.answer(self, name)
         sent = body[: len(body) // 2] if fault in ("cut", "stall") else body
+        if isinstance(fault, Cut):
+            sent = body[: fault.after]
+        owner.connections.add(self.client_address)
         owner.requests.append(
             (self.command, name, self.headers, len(sent) * (self.command == "GET"))
         )
+        if isinstance(fault, Drip):
+            self.wfile = _SlowFile(self.wfile, fault, owner.closing)
+            self.close_connection = True
         self.send_response(status)
         for header in ({"Content-Length": len(body)} | headers).items():
             self.send_header(*header)
@@ -52,7 +94,10 @@ class _Handler(BaseHTTPRequestHandler):
 
 
 class HttpServer:
-    """Serves a folder. Each of `faults` ("cut", "stall", a status, None) meets one tar's GET."""
+    """Serves a folder. Each of `faults` meets one tar's GET.
+
+    A fault is "cut", "stall", a `Cut`, a `Drip`, a status, a status with headers, or None.
+    """
 
     suffixes = (".tar", ".tgz")
 
@@ -60,6 +105,7 @@ class HttpServer:
         self.root = Path(root)
         self.root.mkdir(parents=True, exist_ok=True)
         self.faults, self.requests = [], []
+        self.connections = set()
         self.ranges = self.head = True
         self.closing, self._lock = threading.Event(), threading.Lock()
         self._server = ThreadingHTTPServer(("127.0.0.1", 0), _Handler)
@@ -81,6 +127,9 @@ class HttpServer:
             fault = self.faults.pop(0) if self.faults else None
         return fault() if callable(fault) else fault
 
+    def version_headers(self, request, data):
+        return {"ETag": f'"{hashlib.md5(data).hexdigest()}"'}
+
     def answer(self, request, name):
         path = self.root / name.lstrip("/")
         if request.command == "HEAD" and not self.head:
@@ -88,11 +137,11 @@ class HttpServer:
         if not path.is_file():
             return 404, {}, b""
         data = path.read_bytes()
-        headers = {"ETag": f'"{hashlib.md5(data).hexdigest()}"'}
+        headers = self.version_headers(request, data)
         if not (self.ranges and "Range" in request.headers):
             return 200, headers, data
         first, last = request.headers["Range"].removeprefix("bytes=").split("-")
-        first, last = int(first), int(last or len(data) - 1)
+        first, last = int(first), min(int(last or len(data)), len(data) - 1)
         headers["Content-Range"] = f"bytes {first}-{last}/{len(data)}"
         return 206, headers, data[first : last + 1]
 

@@ -43,8 +43,9 @@ class DataSource:
             None means half of the free disk.
         counts: True looks beside the shards for a file of their counts and scans the rest; False
             always scans. Or name such a file, or map file names to counts.
-        timeout_s: How long a transfer may be silent before it is tried again.
-        retries: How often a transfer that makes no progress is tried again.
+        timeout_s: How long a transfer may be silent, or only drip, before it is tried again.
+        retries: How often a transfer that makes no progress is tried again. None rides out an
+            outage of five minutes, but soon gives up on a store that has never answered.
     """
 
     def __init__(
@@ -55,7 +56,7 @@ class DataSource:
         *,
         counts: Counts | os.PathLike[str] = True,
         timeout_s: float = 30,
-        retries: int = 6,
+        retries: int | None = None,
     ) -> None:
         self._patterns = absolute_patterns(shards)
         self._options = _checked_options(cache_dir, cache_size, counts, timeout_s, retries)
@@ -136,7 +137,7 @@ def _checked_options(
     cache_size: int | str | None,
     counts: Counts | os.PathLike[str],
     timeout_s: float,
-    retries: int,
+    retries: int | None,
 ) -> dict[str, Any]:
     """Check the arguments, and make their paths absolute so that any process reads them alike."""
     return {

@@ -2,36 +2,58 @@
 
 import contextlib
 import logging
-import random
 import threading
+import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import TypeVar
 
 from ray_wds.base.errors import ShardError
 from ray_wds.data.storage.cache import Cancelled
-from ray_wds.data.storage.locations import redact, scrub
+from ray_wds.data.storage.locations import PIPE, redact
+from ray_wds.data.storage.patience import Patience
 from ray_wds.data.storage.stores import store_for
-from ray_wds.data.storage.stores.base import Chunks, NotFound, PermanentError, Stat, TransientError
+from ray_wds.data.storage.stores.base import (
+    Chunks,
+    NotFound,
+    PermanentError,
+    Stalled,
+    Stat,
+    TransientError,
+)
+from ray_wds.data.storage.stores.pace import LEAST_BYTES_PER_S
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
 
-_FIRST_PAUSE_S = 0.2
-_LONGEST_PAUSE_S = 20
-_jitter = random.SystemRandom()  # drawing from the global generator would disturb the user's
+TRUST_S = 24 * 3600  # how long a copy is used of an object that has no version
+_LEAST_PROGRESS_BYTES = 1000
+
+
+def _current_period() -> int:
+    """Periods follow the clock, so that a node's processes agree on them without talking."""
+    return int(time.time() // TRUST_S)
 
 
 @dataclass(frozen=True)
 class Fetcher:
-    """Calls stores, and retries their transient errors. Setting `cancel` ends a call early."""
+    """Calls stores, and retries their transient errors. Setting `cancel` ends a call early.
+
+    `retries` bounds the attempts that follow one without progress. With None, a store that has
+    answered before gets `patience.OUTAGE_S` to come back, and any other a few attempts.
+
+    `period` joins the version of objects that have none. It is fixed when the fetcher is made, so
+    that a running source keeps its copies, and a later one fetches them again.
+    """
 
     timeout_s: float
-    retries: int
+    retries: int | None = None
     cancel: threading.Event = field(default_factory=threading.Event)
+    period: int = field(default_factory=_current_period)
 
     def stat(self, url: str) -> Stat:
-        return self.retry(url, store_for(url, self.timeout_s).stat)
+        stat = self.retry(url, store_for(url, self.timeout_s).stat)
+        return stat if stat.is_versioned else stat._replace(version=f"{stat.version} {self.period}")
 
     def read_if_present(self, url: str, limit: int) -> bytes | None:
         """Return a small file's content, or None where it is missing or forbidden."""
@@ -56,45 +78,48 @@ class Fetcher:
         """Yield each byte from `start` to `stop`, by default the object's end, once. Or raise."""
         store = store_for(url, self.timeout_s)
         end = stat.size if stop is None else stop
-        position, failures = start, 0
+        patience = Patience(url, self.retries, self.cancel)
+        enough = _LEAST_PROGRESS_BYTES  # a small range is soon over even in small pieces
+        if end is not None:
+            enough = min(enough, 1 + (end - start) // 16)
+        # An attempt that drips has given less than this when it is found to have stalled.
+        more_than_a_drip = 2 * LEAST_BYTES_PER_S * self.timeout_s
+        position = start
         while True:
-            log.debug("Opening %s at byte %d", redact(url), position)
+            if log.isEnabledFor(logging.DEBUG):
+                log.debug("Opening %s at byte %d", redact(url), position)
+            opened_at = position
             try:
                 with contextlib.closing(store.read(position, stop, stat)) as chunks:
                     for chunk in chunks:
                         if self.cancel.is_set():
                             raise Cancelled
                         position += len(chunk)
-                        failures = 0
+                        patience.note_answer()
+                        if position - opened_at >= more_than_a_drip:
+                            patience.note_progress()
                         yield chunk
                 if end is None or position == end:
+                    patience.note_progress()
                     return
                 raise TransientError(f"the transfer ended after {position:,} of {end:,} bytes")
             except (TransientError, PermanentError) as error:
-                failures += 1
                 failure = error
-            self._pause_or_fail(url, failure, failures)
+            if position - opened_at >= enough and not isinstance(failure, Stalled):
+                patience.note_progress()
+            patience.pause_or_fail(failure)
 
     def retry(self, url: str, call: Callable[[], T]) -> T:
         """Make a call to a store, retrying transient errors."""
-        failures = 0
+        patience = Patience(url, self.retries, self.cancel)
         while True:
             try:
-                return call()
+                result = call()
             except (TransientError, PermanentError) as error:
-                failures += 1
                 failure = error
-            self._pause_or_fail(url, failure, failures)
-
-    def _pause_or_fail(self, url: str, error: Exception, failures: int) -> None:
-        """Call this outside `except`, or the store's error and its secrets are chained to ours."""
-        cause = scrub(str(error), url).rstrip(".")
-        if isinstance(error, PermanentError):
-            raise ShardError(f"Cannot read {redact(url)}: {cause}.")
-        if failures > self.retries:
-            raise ShardError(f"Cannot read {redact(url)} in {failures} attempts: {cause}.")
-        longest = min(_FIRST_PAUSE_S * 2 ** (failures - 1), _LONGEST_PAUSE_S)
-        pause = longest * _jitter.uniform(0.5, 1)
-        log.info("Reading %s again in %.1f s: %s", redact(url), pause, cause)
-        if self.cancel.wait(pause):
-            raise Cancelled
+            else:
+                if not url.startswith(PIPE):  # only reading runs a command
+                    patience.note_answer()
+                patience.note_progress()
+                return result
+            patience.pause_or_fail(failure)

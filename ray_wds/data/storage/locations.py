@@ -1,18 +1,36 @@
 """What kind of store a shard's location names, and how to show it without its secrets."""
 
 import hashlib
+import os
 import re
 import shlex
 from urllib.parse import unquote
 
+from ray_wds.data.storage.signatures import signing_parameters
+
 PIPE = "pipe:"
-_SCHEME = re.compile(r"([a-z][a-z0-9+.-]+)(?:://|::)", re.IGNORECASE)
+_SCHEME = re.compile(r"([a-z][a-z0-9+.-]+)(?:://|::)|(file):/", re.IGNORECASE)
 # A secret key may hold a slash, so "key:..." runs to the "@" unless it reads as host and port.
-_USERINFO = re.compile(r"(?<=://)(?:[^/@\s:\[]*:(?!\d+/)[^@\s]*|[^/@\s]*)@(?:[^/@\s]*@)*")
+# A bucket has no port.
+_USERINFO = re.compile(
+    r"(?:(?:(?<=s3://)|(?<=s3a://)|(?<=gs://))[^/@\s:]*:[^@\s]*"
+    r"|(?<=://)(?:[^/@\s:\[]*:(?!\d+/)[^@\s]*|[^/@\s]*))@(?:[^/@\s]*@)*"
+)
+_BARE_LOGIN = re.compile(r"""(?:(?<![^\s'"=(])|(?<=::))[\w.%+@-]+:(?!//|:)\S+@(?=[\w\[])""")
 _QUERY = re.compile(r"\?(?=[^\s/]*=)(?:(?!::)\S)*")
 _HTTP_QUERY = re.compile(r"(https?://[^\s?]*)\?(?:(?!::)\S)*")
-_SIGNATURE = re.compile(r"(x-amz-[^=]*|x-goog-[^=]*|signature|sig|expires|token)=", re.IGNORECASE)
+_RCLONE_OPTIONS = re.compile(r"(?<![^\s=])(:?[\w.-]+),[\w,]+=.*:(?!//)")  # :s3,name=value:path
+_SECRET_NAME = r"[\w-]*(?:key|secret|pass|pwd|token|sig|credential|sas|auth)[\w-]*"
+_SECRET_SETTING = re.compile(  # as in a connection string, and not as in the folder /key=1/
+    rf"""(?:(?<![^\s;,'"])|(?<=://))({_SECRET_NAME}=)('[^']*'|"[^"]*"|[^\s;,'"]+)""", re.IGNORECASE
+)
+_SECRET_ARGUMENT = re.compile(
+    rf"""\s(?:-[uU]|--user|--{_SECRET_NAME})[\s=]+['"]?([^\s'"]+)""", re.IGNORECASE
+)
+_SECRET_VARIABLE = re.compile(_SECRET_NAME, re.IGNORECASE)
 _SHARD_NAME = re.compile(r"\.(tar|tgz|tbz2?|txz|tzst)\b")
+_URL_IN_COMMAND = re.compile(r"""[a-z][a-z0-9+.-]+://[^\s'"`;|<>()]*""", re.IGNORECASE)
+_LOGIN_NAMES_NOTHING = ("http", "https", "s3", "gs", "gcs")  # abfs://container@account does
 
 
 def scheme(url: str) -> str | None:
@@ -22,53 +40,119 @@ def scheme(url: str) -> str | None:
     if url.startswith(PIPE):
         return "pipe"
     match = _SCHEME.match(url)
-    return match[1].lower() if match else None
+    return (match[1] or match[2]).lower() if match else None
+
+
+def origin(url: str) -> str:
+    """Return what the locations that one server or one command serves have in common."""
+    if url.startswith("/"):
+        return "/"
+    if url.startswith(PIPE):
+        words = unsigned_urls(url).split()
+        if not any(map(is_shard_name, words)):
+            return re.sub(r"\d+", "", " ".join(words))
+        return " ".join(re.sub(r"[^/:]*$", "", w) if is_shard_name(w) else w for w in words)
+    address, query = split_query(_USERINFO.sub("", url) if "@" in url else url)
+    kind, _, path = address.rpartition("://")
+    server = f"{kind}://{path.partition('/')[0]}"
+    if kind != "s3":
+        return server
+    return server + query + os.environ.get("AWS_ENDPOINT_URL", "")
 
 
 def redact(url: str) -> str:
     """Return a location, or a pattern of them, fit for a log, an error or a checkpoint."""
-    if url.startswith("/") and "::" not in url:
+    if url.startswith("/") and ("::" not in url or not ("://" in url or PIPE in url)):
         return url
     before, pipe, command = url.partition(PIPE)
     if not pipe:
-        return _redact_urls(url)
+        return _redact_text(url)
     # Any argument may be a token, so only the program and the shard's name are shown.
     words = _words(command)
-    program = next((word for word in words if "=" not in word), "")
-    names = list(map(_redact_urls, shard_words(command)))
-    shown = f"{program} {names[0]}" if names else f"{program} #{digest(url)[:8]}"
-    return _redact_urls(before) + PIPE + shown
+    program = _redact_text(next((word for word in words if "=" not in word), ""))
+    parts = (part for word in words for part in _RCLONE_OPTIONS.sub(r"\1:", word).split())
+    name = next(filter(is_shard_name, parts), None)
+    shown = f"{program} {_redact_text(name)}" if name else f"{program} #{digest(url)[:8]}"
+    return _redact_text(before) + PIPE + shown
 
 
-def shard_words(command: str) -> list[str]:
-    """Return the words of a shell command that look like a shard's name."""
-    return [part for word in _words(command) for part in word.split() if _SHARD_NAME.search(part)]
+def is_shard_name(word: str) -> bool:
+    """Tell whether a word of a command, or a part of a URL, looks like a shard's name."""
+    return bool(_SHARD_NAME.search(word))
+
+
+def has_bare_login(location: str) -> bool:
+    """Tell whether a location begins with "user:password@" and not with a scheme."""
+    return not scheme(location) and bool(_BARE_LOGIN.match(location))
 
 
 def scrub(text: str, url: str) -> str:
     """Remove the secrets of `url` from a message that another library or program wrote."""
-    secrets = [found.strip("?@'\"") for found in _USERINFO.findall(url) + _QUERY.findall(url)]
+    command = url.removeprefix(PIPE)
+    logins = _USERINFO.findall(command) + _BARE_LOGIN.findall(command)
+    secrets = [found.strip("?@'\"") for found in logins + _QUERY.findall(command)]
     secrets += [part for secret in secrets for part in re.split("[:&=]", secret) if len(part) > 11]
+    named = [login.rstrip("@").partition(":")[2] for login in logins]
+    for _, value in _SECRET_SETTING.findall(command):
+        named += [value.strip("'\""), value.strip("'\"").partition(":")[0]]
     if url.startswith(PIPE):
-        words = re.split(r"""[\s'"=]+""", url[len(PIPE) :])
-        secrets += [word for word in words if len(word) > 7 and not _SHARD_NAME.search(word)]
-    text = _redact_urls(text)
-    for secret in filter(None, secrets):
+        words = re.split(r"""[\s'"=,;]+""", command)
+        secrets += [word for word in words if len(word) > 7 and not is_shard_name(word)]
+        named += [value.rpartition(":")[2] for value in _SECRET_ARGUMENT.findall(command)]
+        variables = filter(_SECRET_VARIABLE.fullmatch, re.findall(r"\$\{?(\w+)", command))
+        named += [os.environ.get(name, "") for name in variables]
+    secrets += [secret for secret in named if len(secret) > 3]  # a shorter one would garble words
+    text = _redact_text(text)
+    for secret in sorted(filter(None, secrets), key=len, reverse=True):
         text = text.replace(secret, "...").replace(unquote(secret), "...")
     return text
 
 
 def split_query(url: str) -> tuple[str, str]:
-    """Split off "?name=value" options. A bare "?" is a wildcard and stays in the path."""
-    match = _QUERY.search(url)
+    """Split off a URL's "?name=value" options. A bare "?" is a wildcard and stays in the path."""
+    match = None if url.startswith("/") else _QUERY.search(url)
     return (url[: match.start()], url[match.start() :]) if match else (url, "")
 
 
 def unsigned(url: str) -> str:
-    """Return a URL without the parts of its query that change when it is only signed anew."""
-    address, query = split_query(url) if scheme(url) in ("http", "https") else (url, "")
-    kept = [part for part in query[1:].split("&") if part and not _SIGNATURE.match(part)]
-    return f"{address}?{'&'.join(kept)}" if kept else address
+    """Return a location without the parts that change when it is only signed anew.
+
+    Whatever could name the object stays: a second fetch is better than another object's bytes.
+    """
+    kind = scheme(url)
+    if not kind:
+        return url
+    if kind == "pipe":
+        return unsigned_urls(url)
+    return _unsigned_url(url, cautious=kind not in _LOGIN_NAMES_NOTHING)
+
+
+def unsigned_urls(text: str) -> str:
+    """Return a command with its URLs unsigned. No version checks it, so users and tokens stay."""
+    return _URL_IN_COMMAND.sub(lambda url: _unsigned_url(url[0], cautious=True), text)
+
+
+def _unsigned_url(url: str, cautious: bool) -> str:
+    """If `cautious`, a user's name and a plain token are taken to choose the object."""
+    if "@" in url:
+        address, mark, query = url.partition("?")
+        url = _USERINFO.sub(_user_of if cautious else "", address) + mark + query
+    address, mark, rest = url.partition("?")
+    if not mark:
+        return url
+    query, mark, fragment = rest.partition("#")
+    parts = [(part.partition("=")[0].lower(), part) for part in query.split("&")]
+    path = address.partition("://")[2].partition("/")[2]
+    names_a_file = is_shard_name(path.rpartition("/")[2]) or is_shard_name(query)
+    signing = signing_parameters(
+        {name for name, _ in parts}, names_a_file, with_tokens=not cautious
+    )
+    naming = [part for name, part in parts if name not in signing or is_shard_name(part)]
+    return address + (f"?{'&'.join(naming)}" if naming else "") + mark + fragment
+
+
+def _user_of(login: re.Match[str]) -> str:
+    return login[0].rstrip("@").partition(":")[0] + "@"
 
 
 def file_name(url: str) -> str:
@@ -95,5 +179,14 @@ def _words(command: str) -> list[str]:
         return []
 
 
-def _redact_urls(text: str) -> str:
-    return _QUERY.sub("", _HTTP_QUERY.sub(r"\1", _USERINFO.sub("", text)))
+def _redact_text(text: str) -> str:
+    text = _QUERY.sub("", _HTTP_QUERY.sub(r"\1", _USERINFO.sub("", text)))
+    if "@" in text:
+        text = _BARE_LOGIN.sub("", text)
+    return _SECRET_SETTING.sub(_without_value, text) if "=" in text else text
+
+
+def _without_value(setting: re.Match[str]) -> str:
+    """Keep a shard's file name at the value's end, since states know the shard by it."""
+    _, slash, name = setting[2].rpartition("/")
+    return f"{setting[1]}.../{name}" if slash and is_shard_name(name) else f"{setting[1]}..."

@@ -7,17 +7,40 @@ from typing import BinaryIO, NamedTuple
 Chunks = Generator[bytes, None, None]
 
 CHANGED = "it changed while it was being read. Start again once nothing writes to it"
+# The server lacks a method, a version or an extension, is set up in a loop, or wants a login.
+_PERMANENT_5XX = (501, 505, 506, 508, 510, 511)
 
 
 class Stat(NamedTuple):
     """What a store says about an object without reading it."""
 
     size: int | None
-    version: str  # changes when the object does; empty where the store cannot tell
+    version: str  # changes when the object does, as far as the store can tell
+    is_versioned: bool = True  # False where the object may change and keep its `version`
+    # Only HTTP has these, by which it compares the answers of a server and its replicas.
+    etag: str = ""
+    modified: str = ""
+    is_settled: bool = False  # `modified` is old enough that any change would move it
 
 
 class TransientError(Exception):
     """A failure that another attempt may not meet."""
+
+
+class Unavailable(TransientError):
+    """The store answered that it cannot serve now, so the location itself is no mistake."""
+
+    def __init__(self, cause: str, retry_after_s: float = 0) -> None:
+        super().__init__(cause)
+        self.retry_after_s = retry_after_s
+
+
+class Stalled(TransientError):
+    """A transfer was silent, or only dripped, for the length of the time-out."""
+
+
+class LikelyMistake(TransientError):
+    """A failure that is worth a few more attempts, but does not look like an outage."""
 
 
 class PermanentError(Exception):
@@ -50,6 +73,11 @@ class Store(ABC):
         A `stop` of None means the object's end. With any other, a store that cannot seek raises
         `NoRanges`.
         """
+
+
+def is_passing_status(status: int) -> bool:
+    """Tell whether a later request may get another HTTP status than this one."""
+    return status in (408, 425, 429) or (status >= 500 and status not in _PERMANENT_5XX)
 
 
 def byte_range(chunks: Iterable[bytes], start: int, stop: int | None) -> Iterator[bytes]:

@@ -7,7 +7,6 @@ import re
 from collections.abc import Iterator
 from glob import has_magic
 from typing import Any
-from urllib.parse import parse_qsl, unquote
 
 import pyarrow.fs as pafs
 from fsspec.utils import glob_translate
@@ -16,19 +15,30 @@ from ray_wds.data.storage.locations import scheme, split_query
 from ray_wds.data.storage.stores.base import (
     CHANGED,
     Chunks,
+    LikelyMistake,
     NotFound,
     PermanentError,
     Stat,
     Store,
     TransientError,
+    Unavailable,
+    is_passing_status,
     read_file,
 )
+from ray_wds.data.storage.stores.fsspec_handler import StrictHandler, hidden_failure, status_of
+from ray_wds.data.storage.stores.s3 import VIRTUAL, endpoint_of, s3_client
 
 _RANGE_BYTES = 8 << 20
 _DENIED = re.compile(
     r"ACCESS_DENIED|PERMISSION_DENIED|UNAUTHENTICATED|INVALID_ACCESS_KEY|SIGNATURE_DOES_NOT_MATCH"
-    r"|HTTP status 40[13]"
 )
+_BUSY = re.compile(
+    r"AWS Error (SLOW_DOWN|THROTTLING|SERVICE_UNAVAILABLE|INTERNAL_FAILURE|REQUEST_TIMEOUT)"
+)
+_STATUS = re.compile(r"HTTP status ([345]\d\d)")
+_NUMERIC_HOST = re.compile(r"(\w+://)?(\[|[\d.]+(:|/|$))")
+_STAMPS = ("ETag", "etag", "generation", "md5", "blob_id", "Last-Modified", "mtime", "created")
+_RARER_STAMPS = ("LastModified", "last_modified", "modify", "modificationTime", "sha", "CRC")
 _NATIVE = ("s3", "gs", "gcs")
 _native_pid: int | None = None  # the process that first used pyarrow's own clients
 
@@ -37,7 +47,7 @@ class ObjectStore(Store):
     """An object in a bucket, or in any file system that fsspec knows."""
 
     def stat(self) -> Stat:
-        with _translated():
+        with _translated(self.url):
             filesystem, path = open_filesystem(self.url, self.timeout_s)
             if scheme(self.url) not in _NATIVE:
                 info = filesystem.handler.fs.info(path)
@@ -46,16 +56,18 @@ class ObjectStore(Store):
                 return _stat(file.size(), file.metadata())
 
     def read(self, start: int, stop: int | None, stat: Stat) -> Chunks:
-        with _translated():
+        with _translated(self.url):
             filesystem, path = open_filesystem(self.url, self.timeout_s)
             with filesystem.open_input_file(path) as file:
+                if scheme(self.url) in _NATIVE and file.size() != stat.size:
+                    raise PermanentError(CHANGED)
                 file.seek(start)
                 yield from read_file(file, None if stop is None else stop - start, _RANGE_BYTES)
-        if self.stat() != stat:
+        if not _is_version(self.stat(), stat):
             raise PermanentError(CHANGED)
 
     def is_folder(self) -> bool:
-        with _translated():
+        with _translated(self.url):
             filesystem, path = open_filesystem(self.url, self.timeout_s)
             return bool(filesystem.get_file_info(path).type == pafs.FileType.Directory)
 
@@ -67,7 +79,7 @@ class ObjectStore(Store):
         folder = "/".join(parts[:fixed])
         wanted = [part if part == "**" else re.sub(r"\*+", "*", part) for part in parts[fixed:]]
         recursive = len(wanted) > 1 or "**" in wanted
-        with _translated():
+        with _translated(self.url):
             filesystem, path = open_filesystem(folder + query, self.timeout_s)
             selector = pafs.FileSelector(path, allow_not_found=True, recursive=recursive)
             files = [info.path for info in filesystem.get_file_info(selector) if info.is_file]
@@ -76,6 +88,11 @@ class ObjectStore(Store):
         if not _is_hidden("/".join(wanted)):  # as in a shell, a wildcard skips hidden names
             names = [name for name in names if not _is_hidden(name)]
         return [f"{folder}/{name}" for name in names if matches(name)]
+
+
+def _is_version(now: Stat, stat: Stat) -> bool:
+    """The fetcher appends its period to a version that says too little."""
+    return now.version == stat.version or stat.version.startswith(f"{now.version} ")
 
 
 def _is_hidden(path: str) -> bool:
@@ -95,7 +112,7 @@ def open_filesystem(url: str, timeout_s: float = 30) -> tuple[Any, str]:
             filesystem, path = fsspec.core.url_to_fs(url)
         except (ImportError, ValueError) as error:
             raise PermanentError(f"fsspec cannot open {kind}: URLs ({error})") from None
-        return pafs.PyFileSystem(pafs.FSSpecHandler(filesystem)), path
+        return pafs.PyFileSystem(StrictHandler(filesystem)), path
     if _native_pid not in (None, os.getpid()):
         raise PermanentError(
             "pyarrow's client returns wrong bytes or hangs in a forked process. Read through "
@@ -111,8 +128,7 @@ def open_filesystem(url: str, timeout_s: float = 30) -> tuple[Any, str]:
     bucket = path.partition("/")[0]
     if kind != "s3":
         return _google_client(bucket, login, query, timeout_s), path
-    settings = tuple(sorted(item for item in os.environ.items() if item[0].startswith("AWS_")))
-    return _s3_client(bucket, login, query, timeout_s, settings), path
+    return s3_client(bucket, login, query, timeout_s), path
 
 
 # Making a client means looking for credentials, which is slow. So each is made once.
@@ -125,53 +141,46 @@ def _google_client(bucket: str, login: str, query: str, timeout_s: float) -> Any
     return pafs.FileSystem.from_uri(f"gs://{user}{bucket}?{'&'.join(options)}")[0]
 
 
-@functools.lru_cache(maxsize=32)
-def _s3_client(
-    bucket: str, login: str, query: str, timeout_s: float, settings: tuple[tuple[str, str], ...]
-) -> Any:
-    """`settings` holds the AWS_ variables, so that a change in them makes a new client."""
-    env = dict(settings)
-    options: dict[str, Any] = dict(parse_qsl(query[1:]))
-    others = options.keys() - {"endpoint_override", "region", "scheme"}
-    if others:
-        raise PermanentError(
-            f"an s3:// URL takes endpoint_override, region and scheme, not {min(others)}"
-        )
-    if login == "anonymous":
-        options["anonymous"] = True
-    elif login:
-        access_key, _, secret_key = login.partition(":")
-        options |= {"access_key": unquote(access_key), "secret_key": unquote(secret_key)}
-    endpoint = env.get("AWS_ENDPOINT_URL_S3", env.get("AWS_ENDPOINT_URL"))
-    options.setdefault("endpoint_override", endpoint)
-    if "region" not in options and options["endpoint_override"]:
-        options["region"] = env.get("AWS_REGION") or env.get("AWS_DEFAULT_REGION") or "us-east-1"
-    elif "region" not in options:
-        options["region"] = pafs.resolve_s3_region(bucket)
-    return pafs.S3FileSystem(request_timeout=timeout_s, connect_timeout=timeout_s, **options)
-
-
-def _stat(size: int, facts: dict[str, Any]) -> Stat:
-    stamps = ("ETag", "etag", "generation", "md5", "blob_id", "Last-Modified", "mtime", "created")
-    return Stat(size, f"{size} {[facts.get(key) for key in stamps]}")
+def _stat(size: int | None, facts: dict[str, Any]) -> Stat:
+    stamps = [facts.get(key) for key in _STAMPS]
+    stamps += [facts[key] for key in _RARER_STAMPS if facts.get(key)]
+    return Stat(size, f"{size} {stamps}", is_versioned=any(stamps))
 
 
 @contextlib.contextmanager
-def _translated() -> Iterator[None]:
+def _translated(url: str) -> Iterator[None]:
     """Turn the errors of pyarrow and fsspec into a store's."""
     try:
         yield
-    except (FileNotFoundError, IsADirectoryError):
-        raise NotFound("404, no such object") from None
-    except OSError as error:
-        if isinstance(error, PermissionError) or _DENIED.search(str(error)):
-            raise NotFound(f"403, access denied; check the credentials ({error})") from None
-        if "NO_SUCH_BUCKET" in str(error):
-            raise NotFound("404, no such bucket") from None
-        raise TransientError(str(error)) from None
-    except ValueError as error:
-        raise PermanentError(str(error)) from None
     except (TransientError, PermanentError):
         raise
     except Exception as error:  # each of fsspec's backends has errors of its own
-        raise TransientError(f"{type(error).__name__}: {error}") from None
+        raise _failure(hidden_failure(error) or error, url) from None
+
+
+def _failure(error: BaseException, url: str) -> Exception:
+    text = str(error) if isinstance(error, OSError) else f"{type(error).__name__}: {error}"
+    stated = _STATUS.search(text)
+    status = int(stated[1]) if stated else status_of(error)
+    if isinstance(error, FileNotFoundError | IsADirectoryError) or status == 404:
+        return NotFound("404, no such object")
+    if "NO_SUCH_BUCKET" in text:
+        return NotFound("404, no such bucket")
+    if isinstance(error, PermissionError) or _DENIED.search(text) or status in (401, 403):
+        return NotFound(f"403, access denied; check the credentials ({error}){_style_advice(url)}")
+    if is_passing_status(status) or _BUSY.search(text):
+        return Unavailable(text)
+    if status:
+        return LikelyMistake(text + _style_advice(url))
+    if isinstance(error, ValueError):
+        return PermanentError(str(error))
+    return TransientError(text)
+
+
+def _style_advice(url: str) -> str:
+    """A store that wants the bucket in the host's name refuses a HEAD without saying why."""
+    query = split_query(url)[1]
+    endpoint = endpoint_of(query) if scheme(url) == "s3" else None
+    if not endpoint or VIRTUAL in query or _NUMERIC_HOST.match(endpoint):
+        return ""
+    return f". If the store takes only BUCKET.HOST addresses, give the URL the option {VIRTUAL}=1"
