@@ -12,7 +12,7 @@ from ray_wds.base.errors import ConfigError, ShardError
 from ray_wds.base.limits import MAX_SHARDS
 from ray_wds.base.values import as_path
 from ray_wds.data.storage.fetcher import Fetcher
-from ray_wds.data.storage.locations import redact, scheme, split_query
+from ray_wds.data.storage.locations import has_bare_login, redact, scheme, split_query
 
 Shards = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 
@@ -21,6 +21,8 @@ _MOST_NAMES_CHECKED = 1000
 _SHARD_FILE = re.compile(r"\.(tar(\.(gz|bz2|xz|zstd?))?|tgz|tbz2|txz|tzst)$", re.IGNORECASE)
 _SEPARATOR = re.compile(r"::(?![^\[\]]*\])")  # not the one in [::1]
 _CHAIN_LINK = re.compile(r"(simple|file|block)cache|cached|(zip|tar|libarchive)://.*")
+_FILE_PREFIX = re.compile(r"^file:(//(localhost(?=/))?)?", re.IGNORECASE)
+_NAME_END = re.compile(r"/|(?=::)|\Z")
 _VARIABLE = re.compile(r"\$\{(\w+)\}")
 _INNER_BRACES = re.compile(r"\{([^{}]*)\}")
 _ONE_RANGE = re.compile(r"([^{}\\]*)\{([0-9]+)\.\.([0-9]+)\}([^{}\\]*)")
@@ -36,19 +38,20 @@ def absolute_patterns(shards: Shards) -> tuple[str, ...]:
     for item in items:
         if not isinstance(item, str | os.PathLike):
             raise ConfigError(f"A shard's location must be text or a path, not {item!r}.")
-        for part in _split(os.fspath(item)):
-            filled = _VARIABLE.sub(_variable, part.strip())
-            patterns.append(absolute(as_path(f"The shard pattern {redact(part)}", filled)))
+        for literal, rest in _split(os.fspath(item)):
+            filled = literal + _VARIABLE.sub(_variable, rest)
+            _refuse_bare_login(filled)
+            patterns.append(absolute(as_path(f"The shard pattern {redact(rest)}", filled)))
     if not patterns:
         raise ConfigError("No shards were named. Give a pattern such as 'train-{000..099}.tar'.")
     return tuple(patterns)
 
 
 def absolute(location: str) -> str:
-    """Make a path or a file:// URL an absolute path, and leave other URLs as they are."""
+    """Make a path or a file: URL an absolute path, and leave other URLs as they are."""
     kind = scheme(location)
     if kind == "file":
-        location = unquote(location[len("file://") :].removeprefix("localhost"))
+        location = unquote(_FILE_PREFIX.sub("", location))
     elif kind or location.startswith("{/") or (location.startswith("{") and scheme(location[1:])):
         return location
     return os.path.abspath(os.path.expanduser(location))
@@ -56,25 +59,68 @@ def absolute(location: str) -> str:
 
 def expand(pattern: str, fetcher: Fetcher) -> list[str]:
     """List the shards of one absolute pattern. Only globs and folders touch the storage."""
-    literal = not scheme(pattern) and os.path.exists(pattern)
-    names = [pattern] if literal else _expand_braces(pattern)
+    literal, rest = _split_literal(pattern)
+    names = _expand_braces(literal, rest)
     # A long range names files, not folders. Checking that for a million would take minutes.
     if len(names) > _MOST_NAMES_CHECKED and not _has_wildcard(pattern):
         return names
     return [url for name in names for url in _list(name, fetcher)]
 
 
-def _split(text: str) -> list[str]:
-    """Split a list at "::", but keep together what fsspec chains that way."""
-    parts: list[str] = []
+def _split_literal(text: str) -> tuple[str, str]:
+    """Split an absolute pattern after its longest beginning that exists, which is no pattern.
+
+    So the name of the working or home folder needs no escaping, in any process that gets the text.
+    """
+    end = _literal_end(text, 0)
+    return text[:end], text[end:]
+
+
+def _literal_end(text: str, start: int) -> int:
+    end = start
+    if text.startswith("/", start):
+        for name_end in _NAME_END.finditer(text, start):
+            if os.path.exists(text[start : name_end.end()]):
+                end = name_end.end()
+            elif name_end[0] == "/":
+                break
+    return end
+
+
+def _split(text: str) -> list[tuple[str, str]]:
+    """Split a list at "::", but keep together what fsspec chains that way.
+
+    Each part comes as its literal beginning and the rest.
+    """
+    if "::" not in text and "${" not in text and text == text.strip():
+        return [("", text)] if text else []  # spares a long list of paths a look at each
+    parts = []
     chain = ""
-    for part in _SEPARATOR.split(text):
-        if _CHAIN_LINK.fullmatch(part):
-            chain += part + "::"
-        elif part.strip():
-            parts.append(chain + part)
+    start = 0
+    while start <= len(text):
+        literal_end = _literal_end(text, start)
+        separator = _SEPARATOR.search(text, literal_end)
+        end = separator.start() if separator else len(text)
+        literal, rest = text[start:literal_end], text[literal_end:end]
+        if literal:
+            parts.append((chain + literal, rest.rstrip()))
             chain = ""
-    return [*parts, chain[:-2]] if chain else parts
+        elif _CHAIN_LINK.fullmatch(rest):
+            chain += rest + "::"
+        elif rest.strip():
+            parts.append(("", (chain + rest).strip()))
+            chain = ""
+        start = end + len("::")
+    return [*parts, ("", chain[:-2])] if chain else parts
+
+
+def _refuse_bare_login(pattern: str) -> None:
+    """As a path, it would show its password in every message."""
+    if has_bare_login(pattern) and not os.path.exists(pattern.partition("/")[0]):
+        raise ConfigError(
+            f"{redact(pattern)} has a login but no scheme. Begin it with one, such as https://, "
+            "or with ./ if it is a path."
+        )
 
 
 def _variable(match: re.Match[str]) -> str:
@@ -84,23 +130,24 @@ def _variable(match: re.Match[str]) -> str:
     return os.environ[name]
 
 
-def _expand_braces(pattern: str) -> list[str]:
-    if "{" not in pattern:
+def _expand_braces(literal: str, rest: str) -> list[str]:
+    pattern = literal + rest
+    if "{" not in rest:
         return [pattern]
-    count = _count_names(pattern)
+    count = _count_names(rest)
     if count > MAX_SHARDS:
         raise ConfigError(
             f"{redact(pattern)} names {count:,} shards, over the limit of {MAX_SHARDS:,}. "
             "Check the ends of its ranges."
         )
-    plain = _ONE_RANGE.fullmatch(pattern)
+    plain = _ONE_RANGE.fullmatch(rest)
     if plain:  # for a million shards, this is seconds quicker than braceexpand
         head, first, last, tail = plain.groups()
         if len(first) == len(last) and first <= last:
             numbers = map(str, range(int(first), int(last) + 1))
-            return [f"{head}{number.zfill(len(first))}{tail}" for number in numbers]
+            return [f"{literal}{head}{number.zfill(len(first))}{tail}" for number in numbers]
     try:
-        return list(braceexpand(pattern))
+        return [literal + name for name in braceexpand(rest)]
     except ValueError:
         raise ConfigError(f"{redact(pattern)} has a brace that is not closed or opened.") from None
 
@@ -134,7 +181,9 @@ def _has_wildcard(name: str) -> bool:
     kind = scheme(name)
     if kind in ("pipe", "http", "https"):
         return False
-    return glob.has_magic(split_query(name)[0] if kind else name)
+    if kind:
+        return glob.has_magic(split_query(name)[0])
+    return glob.has_magic(name) and glob.has_magic(_split_literal(name)[1])
 
 
 def _list(name: str, fetcher: Fetcher) -> list[str]:
@@ -143,8 +192,7 @@ def _list(name: str, fetcher: Fetcher) -> list[str]:
     if kind in ("pipe", "http", "https") or (not kind and os.path.isfile(name)):
         return [name]
     if _is_folder(name, fetcher):
-        folder = path if kind else glob.escape(path)
-        found = list(filter(_is_shard, _glob(folder.rstrip("/") + "/*" + query, fetcher)))
+        found = list(filter(_is_shard, _glob(path.rstrip("/") + "/*" + query, fetcher)))
         if not found:
             raise ShardError(
                 f"The folder {redact(name)} holds no .tar shards. If they are in its subfolders, "
@@ -178,7 +226,10 @@ def _is_shard(url: str) -> bool:
 
 def _glob(pattern: str, fetcher: Fetcher) -> list[str]:
     if not scheme(pattern):
-        return [path for path in glob.glob(pattern, recursive=True) if os.path.isfile(path)]
+        folder, slash, name = pattern.rpartition("/")
+        literal, rest = _split_literal(folder + slash)
+        paths = glob.glob(glob.escape(literal) + rest + name, recursive=True)
+        return list(filter(os.path.isfile, paths))
     from ray_wds.data.storage.stores.object_store import ObjectStore
 
     return fetcher.retry(pattern, ObjectStore(pattern, fetcher.timeout_s).glob)

@@ -9,7 +9,7 @@ import traceback
 import pytest
 import webdataset as wds
 
-from ray_wds import ConfigError, DataSource, Loader, ShardError
+from ray_wds import ConfigError, DataSource, Loader, ShardError, TrainConfig
 from ray_wds.data.storage.locations import redact
 from tests.support.shards import keys, write_shards
 
@@ -30,6 +30,8 @@ def test_every_way_to_name_local_shards(tmp_path, monkeypatch):
         "**/shard-00?.tar",
         "${DATA}/shard-000.tar::${DATA}/shard-00{1,2}.tar",
         folder.as_uri(),
+        f"file:{folder}",
+        f"file://localhost{folder}",
         sorted(folder.glob("shard*")),
     ]
     pickles = [pickle.dumps(DataSource(spelling)) for spelling in spellings]
@@ -124,7 +126,70 @@ def test_a_local_index_runs_no_command_either(tmp_path):
         ("https://me@corp.com:p@ss@host/a@b.tar", "https://host/a@b.tar"),
         ("s3://key:se/cret@bucket/a.tar?region=x", "s3://bucket/a.tar"),
         ("pipe:A='Bearer x' curl -H 'K: y' 'https://h/0.tar?s=z'", "pipe:curl https://h/0.tar"),
+        ("s3://key:123/cret@bucket/a.tar", "s3://bucket/a.tar"),
+        ("http://host:80/a@b.tar", "http://host:80/a@b.tar"),
+        ("s3://bucket/key=1/a.tar", "s3://bucket/key=1/a.tar"),
+        ("pipe:curl me:pa/ss@host/0.tar", "pipe:curl host/0.tar"),
+        ("pipe:cat author=me/0.tar", "pipe:cat author=.../0.tar"),
+        ("pipe:scp me@host:0.tar -", "pipe:scp me@host:0.tar"),
+        ("pipe:rclone cat :s3,a=b,secret_access_key='c/d e':x/0.tar", "pipe:rclone :s3:x/0.tar"),
+        ("pipe:rclone cat mine,sas_url='https://h?sig=x':0.tar", "pipe:rclone mine:0.tar"),
+        (
+            "az://AccountName=a;AccountKey=b/c==;c/0.tar",
+            "az://AccountName=a;AccountKey=...;c/0.tar",
+        ),
     ],
 )
 def test_how_locations_are_shown(url, shown):
     assert redact(url) == shown
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        ":s3,secret_access_key=HUSH:b/0.tar",
+        "me:HUSH@host/0.tar",
+        "s3://key:12/HUSH@bucket/0.tar",
+        "'AccountName=a;AccountKey=HUSH;' 0.tar",
+        "-u me:HUSH 0.tar",
+        "--password HUSH 0.tar",
+        "$MY_TOKEN 0.tar",
+    ],
+)
+def test_a_secret_that_a_command_repeats_stays_out_of_the_error(arguments, monkeypatch):
+    monkeypatch.setenv("MY_TOKEN", "HUSH")
+    with pytest.raises(ShardError, match="exit status 1") as caught:
+        len(DataSource(f"pipe:echo {arguments} >&2; exit 1", retries=0))
+    assert "HUSH" not in str(caught.value)
+
+
+def test_a_login_without_a_scheme_is_refused_and_not_shown():
+    with pytest.raises(ConfigError, match=r"^host/0\.tar has a login but no scheme"):
+        DataSource("me:HUSH@host/0.tar")
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["e[1]", "{e1,b}", "e{", "e*", "e?", "e?a=1", "e::1", "${X}", "e#1", "e%31", "e1 ", "e\\1"],
+)
+def test_the_working_and_home_folders_are_no_patterns(tmp_path, monkeypatch, name):
+    write_shards(tmp_path / "e1", [7, 7])
+    folder = tmp_path / name
+    write_shards(folder, [2, 3])
+    (folder / "n.json").write_text('{"shard-000.tar": 2, "shard-001.tar": 3}')
+    monkeypatch.chdir(folder)
+    monkeypatch.setenv("HOME", str(folder))
+    spellings = [".", "*.tar", "~/shard-00{0,1}.tar", "shard-{000..001}.tar", "n.json"]
+    spellings.append("shard-000.tar::~/shard-001.ta?")
+    options = {"counts": "n.json", "cache_dir": "cache", "model": "trivial", "num_classes": 2}
+    configs = [TrainConfig(train_shards=each, **options).to_dict() for each in spellings]
+    monkeypatch.chdir("/")
+    monkeypatch.setenv("HOME", "/")
+    for config in configs:
+        again = TrainConfig(**config)
+        shards = again.train_shards
+        as_one_flag = shards if isinstance(shards, str) else "::".join(shards)
+        source = DataSource(as_one_flag, again.cache_dir, counts=again.counts)
+        assert keys(pickle.loads(pickle.dumps(source))) == list(range(5))
+        assert source[0]["__url__"] == f"{folder}/shard-000.tar"
+    assert (folder / "cache").is_dir()
