@@ -29,6 +29,7 @@ class Host(ABC):
     device: torch.device
     name: str  # of the run
     run_id: str | None = None  # for trackers, where a checkpoint may come from another run
+    shared_folder: str | None = None  # a lasting local folder for the trackers of several runs
     ranks_trials = False  # whether it compares runs, as Tune does, and so always needs a score
 
     @abstractmethod

@@ -138,6 +138,7 @@ class Trainer:
             iteration=progress.iteration,
             write=self._write_checkpoint,
         )
+        self.trackers.flush_files()
         self.host.report(report)
         self.clock.note_checkpoint()
         self.meter.restart_clock()
@@ -184,6 +185,7 @@ class Trainer:
                 id=self.host.run_id or self.progress.run_id,
                 folder=self.host.log_folder(),
                 step=self.progress.step,
+                shared_folder=self.host.shared_folder,
             )
             self.trackers.start(self.config.trackers, run, plain_values(self.config))
 

@@ -26,6 +26,7 @@ class FolderHost(Host):
     def __init__(self, name: str, folder: Folder, device: torch.device, scratch: str) -> None:
         self.name = name
         self.folder = folder
+        self.shared_folder = os.path.dirname(folder.path) if folder.is_local else None
         self.device = device
         self.is_rank_zero = not dist.is_initialized() or dist.get_rank() == 0
         self._scratch = scratch

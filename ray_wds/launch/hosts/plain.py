@@ -23,6 +23,7 @@ class PlainHost(FolderHost):
         name = config.name or new_run_name("train")
         storage = Folder.at(config.storage_path or os.path.abspath(DEFAULT_STORAGE))
         super().__init__(name, storage / name, device, scratch)
+        self.shared_folder = os.curdir  # where MLflow's own tools look
         self._keep_checkpoints = config.keep_checkpoints
 
     def own_checkpoint(self) -> CheckpointFile | None:
