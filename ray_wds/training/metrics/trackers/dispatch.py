@@ -145,7 +145,8 @@ def _wait_for_end(tracker: _Tracker, began: float, wait_s: float) -> None:
     while not tracker.courier.wait_for_thread(0.05):
         now, status = time.monotonic(), tracker.courier.status()
         silent_s = now - max(began, status.last_answer)
-        if now - began > wait_s or silent_s > notices.SILENCE_S:
+        is_silent = silent_s > notices.SILENCE_S and not tracker.sink.is_slow_to_start
+        if is_silent or now - began > wait_s:
             return
         if now - began > ANNOUNCE_WAIT_S and not is_announced:
             is_announced = True

@@ -35,6 +35,7 @@ class Isolated(Sink):
 
     def __init__(self, sink: Sink) -> None:
         self._sink = sink
+        self.is_slow_to_start = sink.is_slow_to_start
         self._is_released = False
         self._child: _Child | None = None
         # A fork during the start would inherit a pipe that the start waits on. None can happen now.

@@ -27,6 +27,7 @@ class MLflow(Sink):
         if not os.environ.get("MLFLOW_TRACKING_URI"):
             folder = run.shared_folder or platformdirs.user_data_dir("ray_wds")
             self._database = Path(folder, _DATABASE).absolute()
+            self.is_slow_to_start = True  # a new database takes seconds, and runs queue for it
 
     def how_to_view(self) -> str | None:
         """Say where the data lands, unless the user has chosen that."""
@@ -34,7 +35,7 @@ class MLflow(Sink):
             return None
         return (
             f"MLFLOW_TRACKING_URI is not set, so MLflow logs to {self._database}. To view it, "
-            "install mlflow and run in that folder: "
+            "install mlflow in the same version as mlflow-skinny, and run in that folder: "
             f"mlflow ui --backend-store-uri sqlite:///{_DATABASE}"
         )
 

@@ -53,6 +53,7 @@ class Sink(ABC):
 
     is_repeatable = True  # whether rows that failed may be sent again
     rows_per_call = 50
+    is_slow_to_start = False  # if so, a long call at the run's end is not taken for silence
 
     @abstractmethod
     def open(self) -> None:

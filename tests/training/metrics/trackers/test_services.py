@@ -10,8 +10,12 @@ from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
+import torch
+from pyarrow.fs import LocalFileSystem, SubTreeFileSystem
 
 from ray_wds import train_loop
+from ray_wds.launch.hosts.folder_host import FolderHost
+from ray_wds.launch.hosts.folders import Folder
 from ray_wds.training.metrics.trackers import courier, dispatch, notices
 from tests.support.processes import free_port, is_alive, on_ranks, wait_until
 from tests.training.metrics.trackers.kit import (
@@ -44,12 +48,14 @@ def sweep(tmp_path_factory):
     def trial(name):
         with tracking(["mlflow"], folder, name=name, id=name) as trackers:
             log_steps(trackers, [1, 2])
-            wait_for_delivery(trackers)
-            assert trackers._trackers[0].courier.status().failures == 0
+            (tracker,) = trackers._trackers
             if endings[name]:
+                wait_for_delivery(trackers)
                 raise endings[name]
+        assert tracker.courier.status().failures == 0
 
     with pytest.MonkeyPatch.context() as patch, ThreadPoolExecutor(3) as pool:
+        patch.setattr(notices, "SILENCE_S", 0)  # which a local database must outlast
         patch.delenv("MLFLOW_TRACKING_URI", raising=False)
         errors = [trial.exception() for trial in [pool.submit(trial, name) for name in endings]]
     assert [error and type(error) for error in errors] == list(endings.values())
@@ -69,6 +75,18 @@ def test_mlflow_needs_no_server_and_marks_how_each_run_ended(sweep):
         "killed": "KILLED",
     }
     assert query(sweep, "select count(*) from metrics where key = 'val_acc'") == [(6,)]
+
+
+def test_under_ray_runs_share_the_folder_above_their_own(tmp_path):
+    class Host(FolderHost):
+        own_checkpoint = report = None
+
+    def shared_folder(filesystem):
+        folder = Folder(filesystem, f"{tmp_path}/sweep/trial")
+        return Host("trial", folder, torch.device("cpu"), str(tmp_path)).shared_folder
+
+    assert shared_folder(LocalFileSystem()) == f"{tmp_path}/sweep"
+    assert shared_folder(SubTreeFileSystem("/", LocalFileSystem())) is None
 
 
 def test_mlflow_continues_its_run_where_its_own_tools_look(config, tmp_path, database, caplog):
