@@ -2,8 +2,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
 OLDEST_RAY := 2.51.2
+OLDEST := .tools/oldest
 
-.PHONY: demo test test-quick test-oldest-ray lint tools bench bench-all
+.PHONY: demo test test-quick test-oldest test-oldest-ray lint tools bench bench-all
 
 demo: .venv/.demo
 	$(BIN)/ray-wds demo
@@ -13,6 +14,12 @@ test: .venv/.dev
 
 test-quick: .venv/.dev
 	$(BIN)/pytest -m "not ray"
+
+# Each `>=` in pyproject.toml becomes `==`, so a bound that cannot be installed is an error.
+test-oldest: $(OLDEST)/bin/uv
+	grep -oE '"[^"]+>=[^"]+"' pyproject.toml | tr -d '"' | sed 's/>=/==/' > $(OLDEST)/bounds.txt
+	$(OLDEST)/bin/uv pip install --quiet --python $(OLDEST) --constraint $(OLDEST)/bounds.txt --editable '.[dev]'
+	$(OLDEST)/bin/pytest -m "not ray" $(TESTS)
 
 test-oldest-ray: .venv/.dev .tools/ray-$(OLDEST_RAY)
 	PYTHONPATH=$(CURDIR)/.tools/ray-$(OLDEST_RAY) $(BIN)/pytest -m core \
@@ -43,6 +50,10 @@ $(BIN)/pip:
 
 .tools/ray-$(OLDEST_RAY): | $(BIN)/pip
 	$(BIN)/pip install --quiet --no-deps --target $@ ray==$(OLDEST_RAY)
+
+$(OLDEST)/bin/uv:
+	$(PYTHON) -m venv $(OLDEST)
+	$(OLDEST)/bin/pip install --quiet uv
 
 .tools/conda/.done:
 	micromamba create --quiet --yes --prefix $(CURDIR)/$(@D) --channel conda-forge rclone 'libjpeg-turbo>=3.1'
