@@ -42,11 +42,19 @@ def printable(text: str) -> str:
 
 def tidy(message: str) -> str:
     """Make a message printable and short. Its start says what is wrong, and its end what to do."""
-    words = (_shortened(printable(word), _LONGEST_WORD) for word in message.split(" "))
-    return _shortened(" ".join(words), _LONGEST_MESSAGE)
+    words = (shortened(printable(word), _LONGEST_WORD) for word in message.split(" "))
+    return shortened(" ".join(words), _LONGEST_MESSAGE)
 
 
-def _shortened(text: str, longest: int) -> str:
+def listed(names: Iterable[object], most: int = 5) -> str:
+    """Join the first few names, and count the rest."""
+    names = list(names)
+    shown = ", ".join(shortened(str(name), 80) for name in names[:most])
+    return f"{shown} and {len(names) - most:,} more" if len(names) > most else shown
+
+
+def shortened(text: str, longest: int) -> str:
+    """Cut the middle out of a text that is too long."""
     if len(text) <= longest:
         return text
     kept = (longest - len("[...]")) // 2

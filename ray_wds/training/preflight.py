@@ -43,6 +43,6 @@ def check_shards(config: TrainConfig, world_size: int, count: bool) -> None:
 
 def _reachable(source: DataSource) -> DataSource:
     catalog = source.catalog
-    catalog.check_present(range(len(catalog.urls)))
+    catalog.check_present()
     catalog.storage.fetcher.stat(catalog.urls[0])
     return source

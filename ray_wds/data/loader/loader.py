@@ -199,6 +199,7 @@ class Loader:
         try:
             for step, collated in self._pipeline.run(steps, self.world_size, shuffled):
                 self._skips.record(len(step.samples), collated.skip_reasons)
+                self.source.catalog.repeated_keys.give()
                 batch = self._pipeline.finish(step, collated)
                 # Advance before the yield: Lightning never asks for a batch after the last.
                 is_last = self._advance(step, collated)
@@ -267,12 +268,14 @@ class Loader:
                 stacklevel=3,
             )
         self._skips.begin_epoch(carries_on=bool(self._options.steps_per_epoch))
+        self.source.catalog.repeated_keys.leave_to_this_process()
         self._cursor = self._start
         self._iteration = object()
         return self._iteration
 
     def _steps(self, cursor: Cursor) -> Iterator[Step]:
         catalog, planner = self.source.catalog, self._planner
+        catalog.check_present()
         for step in planner.steps(cursor, self.rank, self.world_size, catalog.is_fetched):
             if catalog.is_fetched and self._cache_checked_for is not planner.settings:
                 first_shard, restored = step.shards[0], planner.is_restored

@@ -24,6 +24,7 @@ _ROW_AND_NEXT_START = struct.Struct("<QIQ")
 _FOOTER = struct.Struct("<8s32sQQQ??")
 _MAGIC = b"rwdsidx1"
 _CHECKED_BYTES = 4096
+_MAGIC_IF_REPEATS = b"rwdsidr1"  # the first release refuses such shards, so it need not know this
 
 # `look_up` runs once per sample, so it is spared these attribute look-ups.
 _ROW_BYTES, _EXTENT_BYTES, _unpack_row = _ROW.size, EXTENT.size, _ROW_AND_NEXT_START.unpack_from
@@ -38,9 +39,10 @@ class Summary(NamedTuple):
     offsets_bytes: int  # of the rows and records; 0 if only the footer was kept
     in_place: bool  # only the first release reads this, and it may share the cache with us
     closed: bool  # whether the tar has its end blocks
+    repeats_keys: bool = False  # whether several samples have one key; the magic tells it
 
     def footer(self) -> bytes:
-        return _FOOTER.pack(_MAGIC, *self)
+        return _FOOTER.pack(_MAGIC_IF_REPEATS if self.repeats_keys else _MAGIC, *self[:-1])
 
 
 class Offsets:
@@ -59,9 +61,10 @@ class Offsets:
         if size < _FOOTER.size:
             return None
         magic, *fields = _FOOTER.unpack(pread(file.fd, _FOOTER.size, size - _FOOTER.size))
-        summary = Summary(*fields)
+        summary = Summary._make([*fields, magic == _MAGIC_IF_REPEATS])
         start = summary.tar_bytes if after_tar else 0
-        if magic != _MAGIC or size != start + summary.offsets_bytes + _FOOTER.size:
+        is_ours = magic in (_MAGIC, _MAGIC_IF_REPEATS)
+        if not is_ours or size != start + summary.offsets_bytes + _FOOTER.size:
             return None
         return cls(file, summary, after_tar)
 
@@ -112,15 +115,15 @@ def scan_tar(
 ) -> tuple[Summary, bytes]:
     """Scan the tar in the first `size` bytes of `fd`. Return its summary and its offsets."""
     listing = list_tar(fd, size, shard)
-    samples = group_members(listing, shard)
+    keys, samples, repeats = group_members(listing, shard)
     records = [
         b"".join(fields.values()) + "\0".join((key, *fields)).encode("utf-8", "surrogateescape")
-        for key, fields in samples.items()
+        for key, fields in zip(keys, samples, strict=True)
     ]
     rows_bytes = _ROW.size * (len(records) + 1)
     starts = list(itertools.accumulate(map(len, records), initial=rows_bytes))
-    rows = map(_ROW.pack, starts, [*map(len, samples.values()), 0])
-    summary = Summary(version, len(samples), size, starts[-1], in_place, listing.closed)
+    rows = map(_ROW.pack, starts, [*map(len, samples), 0])
+    summary = Summary(version, len(samples), size, starts[-1], in_place, listing.closed, repeats)
     return summary, b"".join([*rows, *records, summary.footer()])
 
 

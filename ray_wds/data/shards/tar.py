@@ -7,6 +7,7 @@ from zlib import adler32
 
 from ray_wds.base.errors import ShardError, printable
 from ray_wds.base.limits import MAX_END_PADDING_BYTES, MAX_HEADER_BYTES, MAX_MEMBER_BYTES
+from ray_wds.data.shards.links import Link, resolve_links
 from ray_wds.data.shards.tar_plain import TAR_BLOCK, list_plain_start
 
 _RECORD = 20 * TAR_BLOCK  # what GNU tar and Python pad an archive to
@@ -35,7 +36,8 @@ def list_tar(fd: int, size: int, shard: str) -> Listing:
         raise ShardError(f"{shard} is an empty file. {_REFETCH}")
     files, at = list_plain_start(fd, size)
     listing = Listing(files)
-    links: dict[int, str] = {}  # index in `files` -> path of the target
+    links: dict[int, Link] = {}  # by their index in `files`
+    archive_ends: list[int] = []  # the length of `files` at each
     extended: dict[bytes, bytes] = {}  # what extension headers say about the next member
     read_header = _HeaderReader(fd, size).read
     archive_start = 0  # of the current one, where several are concatenated
@@ -45,6 +47,7 @@ def list_tar(fd: int, size: int, shard: str) -> Listing:
         if not _has_unsigned_checksum(header):
             if header == _ZERO_BLOCK and not extended:
                 at = archive_start = _skip_end_blocks(fd, size, shard, at, archive_start)
+                archive_ends.append(len(files))
                 listing.closed = at >= size
                 continue
             if not _has_signed_checksum(header):
@@ -54,7 +57,9 @@ def list_tar(fd: int, size: int, shard: str) -> Listing:
         try:
             name, length = _name_and_length(header, extended)
         except ValueError:
-            raise ShardError(f"{shard} has a header with no valid size at byte {at:,}.") from None
+            raise ShardError(
+                f"{shard} has a header with no valid size at byte {at:,}. {_REFETCH}"
+            ) from None
         if start + length > size:
             raise ShardError(
                 f"{shard} is truncated: it ends inside {printable(name)} "
@@ -66,7 +71,7 @@ def list_tar(fd: int, size: int, shard: str) -> Listing:
             extended |= _read_extension(fd, shard, kind, start, length)
         elif kind not in _IGNORED:
             if kind in (_HARD_LINK, _SYMLINK):
-                links[len(files)] = _link_target(name, header, extended)
+                links[len(files)] = Link(_link_target(name, header, extended), kind == _HARD_LINK)
                 files.append((name, 0, 0))
             elif kind not in _DATALESS:
                 _check_supported(shard, name, kind, length, extended)
@@ -76,7 +81,7 @@ def list_tar(fd: int, size: int, shard: str) -> Listing:
     if extended:
         raise ShardError(f"{shard} is truncated: it ends inside a header. {_REFETCH}")
     if links:
-        _resolve_links(listing, links)
+        listing.dangling = resolve_links(files, links, archive_ends)
     return listing
 
 
@@ -181,7 +186,9 @@ def _read_extension(fd: int, shard: str, kind: int, start: int, length: int) -> 
                 records[key] = value[:-1]
             at = end
     except ValueError:
-        raise ShardError(f"{shard} has a damaged PAX header at byte {start:,}.") from None
+        raise ShardError(
+            f"{shard} has a damaged PAX header at byte {start:,}. {_REFETCH}"
+        ) from None
     return records
 
 
@@ -198,7 +205,7 @@ def _check_supported(
     if length > MAX_MEMBER_BYTES:
         raise ShardError(
             f"{printable(name)} in {shard} has {length:,} bytes, "
-            f"over the limit of {MAX_MEMBER_BYTES:,} for one member."
+            f"over the limit of {MAX_MEMBER_BYTES:,} for one member. Cut it into parts."
         )
 
 
@@ -248,20 +255,3 @@ def _other_format(start: bytes) -> str | None:
     if start.startswith((b"PK\3\4", b"PAR1")):
         return "a zip or Parquet file, not a tar. Write shards from it with ray_wds.pack."
     return None
-
-
-def _resolve_links(listing: Listing, links: dict[int, str]) -> None:
-    """Give each link the data of its target in the same tar. The file system is never asked."""
-    files, normal = listing.files, posixpath.normpath
-    data = {normal(file[0]): file[1:] for i, file in enumerate(files) if i not in links}
-    targets = {normal(files[i][0]): normal(target) for i, target in links.items()}
-    for i, target in links.items():
-        path = normal(target)
-        for _ in range(40):  # Linux follows as many
-            if path in data or path not in targets:
-                break
-            path = targets[path]
-        if path in data:
-            files[i] = (files[i][0], *data[path])
-        else:
-            listing.dangling[files[i][0]] = target

@@ -3,7 +3,6 @@
 A shard goes by its number: its index in `Catalog.urls`.
 """
 
-import os
 import threading
 import warnings
 from collections.abc import Iterable, Mapping
@@ -11,15 +10,18 @@ from functools import cached_property
 
 import numpy as np
 
-from ray_wds.base.errors import ConfigError, ShardError
+from ray_wds.base.errors import ConfigError, ShardError, tidy
 from ray_wds.data.shards.access import access_to, any_is_fetched
 from ray_wds.data.shards.access.base import Access, Staged
+from ray_wds.data.shards.offsets import Summary
 from ray_wds.data.shards.shard import Shard
-from ray_wds.data.source import count_files
+from ray_wds.data.source import count_files, splits
 from ray_wds.data.source.content import ContentSampler
-from ray_wds.data.source.count_files import CountFile, Match
+from ray_wds.data.source.count_formats import CountFile, Match
+from ray_wds.data.source.presence import missing_files, overstated
+from ray_wds.data.source.repeated_keys import RepeatedKeysWarning
 from ray_wds.data.source.shared_scan import scan_together
-from ray_wds.data.storage.locations import digest, file_name, redact, scheme, split_query
+from ray_wds.data.storage.locations import digest, file_name, redact
 from ray_wds.data.storage.patterns import expand
 from ray_wds.data.storage.storage import Storage
 
@@ -50,6 +52,8 @@ class Catalog:
         self._given = counts
         self._listing_files: dict[int, CountFile] = {}  # among the patterns, by their first shard
         self._census: _Census | None = None
+        self._all_are_present = False
+        self.repeated_keys = RepeatedKeysWarning()
 
     def __str__(self) -> str:
         more = f" and {len(self.patterns) - 1:,} more" if len(self.patterns) > 1 else ""
@@ -59,8 +63,10 @@ class Catalog:
     def urls(self) -> list[str]:
         urls: list[str] = []
         for pattern in self.patterns:
-            for url in expand(pattern, self.storage.fetcher):
-                if ".json" in url and split_query(url)[0].endswith(".json"):
+            found = expand(pattern, self.storage.fetcher)
+            splits.check_folder(pattern, found, self.storage.fetcher)
+            for url in found:
+                if ".json" in url and count_files.is_count_file(url):
                     listing = count_files.load(url, self.storage.fetcher, locate=True)
                     self._listing_files[len(urls)] = listing
                     urls += listing.names
@@ -113,7 +119,7 @@ class Catalog:
         access = access_to(self.urls[shard], storage)
         staged = access.stage(counted=self._census is not None, urgent=urgent)
         try:
-            self._check_count(shard, access, staged.summary.samples)
+            self._check_count(shard, access, staged.summary)
         except ShardError:
             staged.release()
             raise
@@ -125,17 +131,26 @@ class Catalog:
         opened = access.open_staged(ticket)
         return None if opened is None else self._checked(shard, access, opened)
 
-    def check_present(self, shards: Iterable[int]) -> None:
-        """Refuse local shards that are missing, now and not at the end of a long scan."""
-        local = (self.urls[shard] for shard in shards if not scheme(self.urls[shard]))
-        missing = [path for path in local if not os.path.exists(path)]
-        if len(missing) == len(self.urls):
+    def check_present(self, shards: Iterable[int] | None = None) -> None:
+        """Refuse local shards that are missing, now and not late in a scan or an epoch.
+
+        Without `shards` this checks all, and once they were all found it does nothing.
+        """
+        if self._all_are_present:
+            return
+        missing = missing_files(self.urls if shards is None else (self.urls[i] for i in shards))
+        if len(missing) == len(self.urls) and not self._listing_files:
             raise ShardError(f"{self} matches nothing: there is no {missing[0]}.")
         if missing:
+            has_range = any(".." in pattern and "{" in pattern for pattern in self.patterns)
+            way_out = (
+                "check the ends of the pattern's range" if has_range else "take it off the list"
+            )
             raise ShardError(
                 f"{missing[0]} does not exist ({len(missing):,} of the {len(self.urls):,} shards "
-                f"of {self} are missing). Check the ends of the pattern's range."
+                f"of {self} are missing). Fetch what is missing, or {way_out}."
             )
+        self._all_are_present = shards is None
 
     def wrong_count(self, shard: int, found: int) -> ShardError:
         """Build the error for a shard that does not have the count in `counts`."""
@@ -154,16 +169,19 @@ class Catalog:
 
     def _checked(self, shard: int, access: Access, opened: Shard) -> Shard:
         try:
-            self._check_count(shard, access, opened.summary.samples)
+            self._check_count(shard, access, opened.summary)
         except ShardError:
             opened.close()
             raise
         return opened
 
-    def _check_count(self, shard: int, access: Access, found: int) -> None:
+    def _check_count(self, shard: int, access: Access, summary: Summary) -> None:
+        found = summary.samples
         if self._census is not None and found != self._census.counts[shard]:
             access.discard_copy()  # its transfer may have been cut short
             raise self.wrong_count(shard, found)
+        if summary.repeats_keys:
+            self.repeated_keys.note(self.urls[shard])
 
     def _take_census(self) -> _Census:
         urls = self.urls
@@ -171,15 +189,17 @@ class Catalog:
         if self._given is not False:
             self._read_declarations(census)
         # A shard that is declared empty would never be opened, so a wrong zero would go unnoticed.
-        unsure = np.flatnonzero(census.counts <= 0).tolist()
+        unsure = np.flatnonzero(census.counts <= 0).tolist() + overstated(urls, census.counts)
         self.check_present(unsure)
         summaries = scan_together([urls[shard] for shard in unsure], self.storage)
         unclosed = []
         for shard, summary in zip(unsure, summaries, strict=True):
-            if census.counts[shard] == 0 and summary.samples:
+            if census.counts[shard] not in (_UNKNOWN, summary.samples):
                 raise self._wrong_count(census, shard, summary.samples)
             census.counts[shard] = summary.samples
             census.sizes[shard] = summary.tar_bytes
+            if summary.repeats_keys:
+                self.repeated_keys.note(urls[shard])
             if not summary.closed:
                 unclosed.append(urls[shard])
         if unclosed:
@@ -199,7 +219,7 @@ class Catalog:
 
     def _match_given(self, shards: list[int]) -> Match:
         if isinstance(self._given, Mapping):
-            given = count_files.from_mapping(self._given)
+            given = count_files.from_mapping(self._given, self.storage.fetcher)
         else:
             given = count_files.load(str(self._given), self.storage.fetcher)
         names = [file_name(self.urls[shard]) for shard in shards]
@@ -211,8 +231,8 @@ class Catalog:
 
 def _warn_of_missing_end_blocks(urls: list[str]) -> None:
     others = f" (and {len(urls) - 1:,} more)" if len(urls) > 1 else ""
-    warnings.warn(
+    message = (
         f"{redact(urls[0])}{others} has no end blocks: its writer was never closed, or it was "
-        "truncated between two samples. If it is whole, declare its count with `ray-wds index`.",
-        stacklevel=3,
+        "truncated between two samples. If it is whole, declare its count with `ray-wds index`."
     )
+    warnings.warn(tidy(message), stacklevel=3)
