@@ -39,7 +39,7 @@ PUBLIC = {
         "counts timeout_s retries num_workers num_cpus_per_worker use_gpu"
     ),
     "build_model": "model num_classes",
-    "decode": "sample allow_pickle",
+    "decode": "sample allow_pickle images",
     "distributed_checkpoint_dir": "step disable",
     "is_distributed_trainable": "",
     "pack": "samples folder prefix max_samples max_size shuffle seed classes",

@@ -10,39 +10,50 @@ from typing import Any
 
 import numpy as np
 
-from ray_wds.base.errors import ConfigError, SampleError, printable
+from ray_wds.base.errors import ConfigError, SampleError, listed, printable, shortened, unknown
 from ray_wds.base.limits import FREE_UNPACK_BYTES, MAX_MEMBER_BYTES, MAX_UNPACK_RATIO
 from ray_wds.base.values import as_truth
-from ray_wds.data.samples.images import open_rgb
+from ray_wds.data.samples.images import open_array, open_rgb
+from ray_wds.data.shards import extensions
 from ray_wds.data.shards.compression import decompressed
 from ray_wds.data.shards.shard import Sample
 
-IMAGE_EXTENSIONS = frozenset(
-    "jpg jpeg jpe jfif png apng webp avif gif bmp tif tiff ppm pgm pbm pnm jp2 j2k ico tga".split()  # noqa: SIM905
-)
-PICKLE_EXTENSIONS = frozenset({"pkl", "pickle", "pyd", "pth"})
+IMAGE_EXTENSIONS = frozenset(extensions.IMAGE_FORMATS)
+PICKLE_EXTENSIONS = frozenset({*extensions.PICKLES, "pth"})
+_IMAGE_DECODERS: dict[str, Callable[[bytes], Any]] = {"rgb": open_rgb, "array": open_array}
 
 
-def decode(sample: Mapping[str, Any], *, allow_pickle: bool = False) -> Sample:
+def decode(sample: Mapping[str, Any], *, allow_pickle: bool = False, images: str = "rgb") -> Sample:
     """Decode a sample's fields by extension. Fields of unknown type stay bytes.
 
         decode({"__key__": "a", "jpg": b"...", "cls": b"3"})  # PIL RGB image, and 3
 
-    Unpickling runs code from the shard, so `pkl`, `pickle`, `pyd` and `pth` fields stay bytes too
-    unless `allow_pickle` is set. A field that cannot be decoded raises `SampleError`.
+    A field that cannot be decoded raises `SampleError`.
+
+    Args:
+        allow_pickle: Unpickling runs code from the shard, so `pkl`, `pickle`, `pyd` and `pth`
+            fields stay bytes unless this is set.
+        images: "rgb" gives PIL images of 8 bits. "array" gives NumPy arrays of the values and
+            channels that the file stores, as masks and depth maps need.
     """
     allow_pickle = as_truth("allow_pickle", allow_pickle)
-    return {field: decode_field(sample, field, allow_pickle) for field in sample}
+    if not isinstance(images, str) or images not in _IMAGE_DECODERS:
+        raise unknown("value of images", images, _IMAGE_DECODERS)
+    return {field: decode_field(sample, field, allow_pickle, images) for field in sample}
 
 
-def decode_field(sample: Mapping[str, Any], field: str, allow_pickle: bool = False) -> Any:
+def decode_field(
+    sample: Mapping[str, Any], field: str, allow_pickle: bool = False, images: str = "rgb"
+) -> Any:
     data = sample[field]
     if field.startswith("__") or not isinstance(data, bytes):
         return data
-    extension = field.lower().removesuffix(".gz").rpartition(".")[2]
+    extension, is_gzipped = extensions.extension_of(field)
     try:
-        if field.lower().endswith(".gz"):
+        if is_gzipped:
             data = _gunzip(data)
+        if extension in IMAGE_EXTENSIONS:
+            return _IMAGE_DECODERS[images](data)
         if extension in PICKLE_EXTENSIONS and allow_pickle:
             return _torch_load(data) if extension == "pth" else pickle.loads(data)
         if extension in ("npy", "npz"):
@@ -59,9 +70,10 @@ def decode_field(sample: Mapping[str, Any], field: str, allow_pickle: bool = Fal
 def describe(sample: Mapping[str, Any], field: str | None = None) -> str:
     """Name a sample, or one of its members, and its shard."""
     key, shard = sample.get("__key__", "?"), sample.get("__url__", "an unknown shard")
+    key = shortened(str(key), 200)
     if field:
         return f"{printable(f'{key}.{field}')} in {shard}"
-    members = ", ".join(f"{key}.{name}" for name in sample if not str(name).startswith("__"))
+    members = listed(f"{key}.{name}" for name in sample if not str(name).startswith("__"))
     return printable(f"sample {key} ({members})" if members else f"sample {key}") + f" in {shard}"
 
 
@@ -118,7 +130,7 @@ def _tenbin(data: bytes) -> Any:
 def _msgpack(data: bytes) -> Any:
     import msgpack
 
-    return msgpack.unpackb(data)
+    return msgpack.unpackb(data, strict_map_key=False)
 
 
 def _cbor(data: bytes) -> Any:
@@ -128,11 +140,10 @@ def _cbor(data: bytes) -> Any:
 
 
 _DECODERS: dict[str, Callable[[bytes], Any]] = {
-    **dict.fromkeys(IMAGE_EXTENSIONS, open_rgb),
-    **dict.fromkeys(("cls", "cls2", "index", "inx", "id"), integer),
-    **dict.fromkeys(("txt", "text", "transcript"), _text),
-    **dict.fromkeys(("json", "jsn"), json.loads),
-    **dict.fromkeys(("ten", "tb"), _tenbin),
-    **dict.fromkeys(("mp", "msg", "msgpack"), _msgpack),
+    **dict.fromkeys(extensions.INTEGERS, integer),
+    **dict.fromkeys(extensions.TEXTS, _text),
+    **dict.fromkeys(extensions.JSON, json.loads),
+    **dict.fromkeys(extensions.TENBIN, _tenbin),
+    **dict.fromkeys(extensions.MSGPACK, _msgpack),
     "cbor": _cbor,
 }

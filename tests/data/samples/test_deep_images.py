@@ -1,0 +1,217 @@
+"""Images of more than 8 bits, and images with much metadata, on every route."""
+
+import struct
+import tracemalloc
+import zlib
+
+import numpy as np
+import pytest
+from PIL import Image, PngImagePlugin
+
+from ray_wds import ConfigError, SampleError, decode
+from ray_wds.vision import ImageClassification
+from tests.support.shard_cases import ORANGE, encode
+from tests.support.shards import write_tar
+
+pytestmark = pytest.mark.filterwarnings("error:An image of")
+
+
+def chunk(kind, content):
+    checksum = struct.pack(">I", zlib.crc32(kind + content))
+    return struct.pack(">I", len(content)) + kind + content + checksum
+
+
+def png(values, extra=b""):
+    """Write 16 bits, which Pillow cannot do for colour. Each row is filtered by the one above."""
+    height, width, channels = np.atleast_3d(values).shape
+    header = struct.pack(">IIBBBBB", width, height, 16, [0, 4, 2, 6][channels - 1], 0, 0, 0)
+    rows = values.astype(">u2").reshape(height, -1).view(np.uint8)
+    rows = np.diff(rows, axis=0, prepend=np.uint8(0))
+    pixels = zlib.compress(b"".join(b"\2" + row.tobytes() for row in rows))
+    chunks = [chunk(b"IHDR", header), extra, chunk(b"IDAT", pixels), chunk(b"IEND", b"")]
+    return b"\x89PNG\r\n\x1a\n" + b"".join(chunks)
+
+
+def tiff(values, order="<", deflate=False, more_tags=None):
+    height, width, channels = np.atleast_3d(values).shape
+    pixels = values.astype(values.dtype.newbyteorder(order)).tobytes()
+    pixels = zlib.compress(pixels) if deflate else pixels
+    tags = {256: width, 257: height, 258: 8 * values.itemsize, 259: 8 if deflate else 1}
+    tags |= {262: 1 + (channels > 1), 273: 200, 277: channels, 279: len(pixels)}
+    tags |= {339: 1 + "uif".index(values.dtype.kind)} | (more_tags or {})
+    head = (b"II" if order == "<" else b"MM") + struct.pack(order + "HIH", 42, 8, len(tags))
+    head += b"".join(struct.pack(order + "HHIHxx", t, 3, 1, v) for t, v in sorted(tags.items()))
+    return head.ljust(200, b"\0") + pixels
+
+
+def netpbm(values, white=65535, plain=False):
+    number = (2 if plain else 5) + (values.ndim == 3)
+    header = b"P%d %d %d %d\n" % (number, values.shape[1], values.shape[0], white)
+    text = " ".join(map(str, values.flat)).encode()
+    return header + (text if plain else values.astype(">u2").tobytes())
+
+
+def pillow(kind):
+    return lambda values: encode(Image.fromarray(values), kind)
+
+
+FILES = {  # how to write it, its type and its channels
+    "grey png": (png, "u2", ()),
+    "grey and alpha png": (png, "u2", (2,)),
+    "rgb png": (png, "u2", (3,)),
+    "rgba png": (png, "u2", (4,)),
+    "grey tiff": (tiff, "u2", ()),
+    "big-endian grey tiff": (lambda values: tiff(values, ">"), "u2", ()),
+    "rgb tiff": (tiff, "u2", (3,)),
+    "big-endian rgb tiff": (lambda values: tiff(values, ">"), "u2", (3,)),
+    "deflated rgb tiff": (lambda values: tiff(values, ">", deflate=True), "u2", (3,)),
+    "int32 tiff": (tiff, "i4", ()),
+    "uint32 tiff": (tiff, "u4", ()),
+    "pgm": (netpbm, "u2", ()),
+    "plain pgm": (lambda values: netpbm(values, plain=True), "u2", ()),
+    "ppm": (netpbm, "u2", (3,)),
+    "grey jp2": (pillow("JPEG2000"), "u2", ()),
+}
+
+
+def ramp(top, dtype, channels):
+    shape = (4, 6, *channels)
+    values = np.linspace(0, top, np.prod(shape)).astype(dtype).reshape(shape)
+    if channels in ((2,), (4,)):
+        values[..., -1] = 65535
+    return values
+
+
+def through_preset(data):
+    image, _ = ImageClassification("plain")({"png": data, "cls": b"0"})
+    return ((image.permute(1, 2, 0).numpy() + 1) * 127.5).round()
+
+
+def through_decode(data):
+    return np.asarray(decode({"png": data})["png"]).astype(float)
+
+
+def true_values(data):
+    return decode({"png": data}, images="array")["png"]
+
+
+@pytest.mark.parametrize("name", FILES)
+def test_a_full_range_is_scaled_quietly_and_a_small_one_warns(name):
+    write, dtype, channels = FILES[name]
+    for top in (65535, 4095, 10):
+        values = ramp(top, dtype, channels)
+        found = true_values(write(values))
+        assert (found.dtype, found.tolist()) == (values.dtype, values.tolist())
+        for route in (through_decode, through_preset):
+            if top == 65535:
+                red = np.atleast_3d(values)[..., 0] / 257
+                assert route(write(values))[..., 0] == pytest.approx(red, abs=1)
+            else:
+                with pytest.warns(UserWarning, match='nearly black.*images="array"'):
+                    route(write(values))
+
+
+@pytest.mark.parametrize("channels", [(), (3,)])
+def test_a_black_background_is_no_fault_but_a_mask_with_an_ignore_label_warns(channels):
+    values = np.zeros((8, 8, *channels), np.uint16)
+    values[0, 0] = 30_000
+    assert through_decode(png(values)).max() == 117
+    values[:6], values[7] = 65535, 3
+    with pytest.warns(UserWarning, match="nearly black"):
+        through_decode(png(values))
+
+
+@pytest.mark.parametrize("route", [through_decode, through_preset])
+def test_floats_and_values_beyond_the_range(route):
+    for white in (1, 255):
+        values = ramp(white, "f4", ())
+        assert route(tiff(values))[..., 0] == pytest.approx(values * 255 / white, abs=1)
+    for values, message in [
+        (ramp(9, "f4", ()), "nearly black"),
+        (ramp(0.001, "f4", ()), "nearly black"),
+        (ramp(-1, "f4", ()), "outside 0 to 1"),
+        (ramp(np.nan, "f4", ()), "outside 0 to 1"),
+        (ramp(-1000, "i2", ()), "outside 0 to 65,535"),
+        (ramp(4e9, "u4", ()), "outside 0 to 65,535"),
+    ]:
+        np.testing.assert_array_equal(true_values(tiff(values)), values)
+        with pytest.warns(UserWarning, match=message):
+            route(tiff(values))
+
+
+def test_true_values_are_upright_unscaled_and_never_cut_in_silence():
+    values, exif = ramp(1000, "u2", (3,)), Image.Exif()
+    exif[0x0112] = 6
+    turned = png(values, chunk(b"eXIf", exif.tobytes()[6:]))
+    assert (true_values(turned) == np.rot90(values, -1)).all()
+    for each in (values, values[..., 0]):
+        assert (true_values(netpbm(each, white=1000)) == each).all()
+    mask = Image.new("P", (2, 1), 7)
+    mask.putpalette(range(48))
+    assert true_values(encode(mask, "PNG")).tolist() == [[7, 7]]
+    with pytest.raises(SampleError, match="only 8 of the 16 bits"):
+        true_values(tiff(values, deflate=True, more_tags={284: 2}))
+    with pytest.raises(SampleError, match="separate planes"):
+        through_decode(tiff(values, more_tags={284: 2}))
+    with pytest.raises(SampleError, match="floats other than 32-bit grey"):
+        true_values(tiff(values.astype("f4")))
+    with pytest.raises(ConfigError, match="array, rgb"):
+        decode({}, images="pil")
+
+
+@pytest.mark.parametrize("dtype", ["i1", "i2", "i4", "f4"])
+@pytest.mark.parametrize("deflate", [False, True])
+def test_signed_values_in_either_byte_order(dtype, deflate):
+    values = ramp(-100, dtype, ())
+    for order in "<>":
+        assert true_values(tiff(values, order, deflate)).tolist() == values.tolist()
+
+
+def test_deep_colour_in_jpeg_2000_is_not_given_as_8_bits():
+    data = bytearray(encode(Image.new("RGB", (4, 4), ORANGE), "JPEG2000", no_jp2=True))
+    assert true_values(bytes(data))[0, 0].tolist() == list(ORANGE)
+    data[42:51:3] = [15] * 3  # each component's bits, less one
+    with pytest.raises(SampleError, match="only 8 of the 16 bits"):
+        true_values(bytes(data))
+
+
+def test_a_preview_warns_too(run):
+    write_tar("0.tar", [("a", {"png": png(ramp(10, "u2", ())), "cls": b"0"})])
+    with pytest.warns(UserWarning, match="nearly black"):
+        run("inspect", "0.tar", "--preview", "sheet.png")
+
+
+@pytest.mark.parametrize(
+    "kind", ["PNG RGB", "PNG RGBA", "PNG P", "JPEG RGB", "TIFF RGB", "WEBP RGB"]
+)
+def test_a_large_colour_profile_is_no_fault(kind):
+    kind, mode = kind.split()
+    image = Image.new("RGB", (8, 8), ORANGE).quantize(2).convert(mode)
+    data = encode(image, kind, icc_profile=bytes(3 << 20))
+    for route in (through_decode, through_preset):
+        assert route(data)[0, 0] == pytest.approx(ORANGE, abs=3)
+    assert true_values(data).shape[:2] == (8, 8)
+    assert ImageClassification(train=True)({"jpg": data, "cls": b"0"})[0].shape == (3, 224, 224)
+
+
+def test_large_texts_are_no_fault_and_still_turn_the_image():
+    texts = PngImagePlugin.PngInfo()
+    texts.add_text("comment", "x" * (2 << 20), zip=True)
+    texts.add_itxt("XML:com.adobe.xmp", " " * (2 << 20) + 'tiff:Orientation="6"', zip=True)
+    data = encode(Image.new("RGB", (4, 2), ORANGE), "PNG", pnginfo=texts)
+    late = chunk(b"zTXt", b"after the pixels\0\0" + zlib.compress(bytes(2 << 20)))
+    for route in (through_decode, through_preset, true_values):
+        assert route(data[:-12] + late + data[-12:]).tolist() == [[list(ORANGE)] * 2] * 4
+
+
+def test_a_profile_is_not_unpacked_and_damage_is_still_found():
+    bomb = chunk(b"iCCP", b"name\0\0" + zlib.compress(bytes(1 << 26), 1))
+    data = png(ramp(65535, "u2", (3,)), bomb)
+    tracemalloc.start()
+    try:
+        assert through_decode(data).shape == (4, 6, 3)
+        assert tracemalloc.get_traced_memory()[1] < 1 << 24
+    finally:
+        tracemalloc.stop()
+    with pytest.raises(SampleError, match="truncated"):
+        through_decode(data[:-60])
