@@ -1,19 +1,20 @@
 """Reads labelled images for packing: from a folder per class, or a torchvision data set."""
 
 import inspect
-import io
 import json
 import logging
 import operator
 import os
+import unicodedata
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from ray_wds.base.errors import ConfigError, printable, unknown
-from ray_wds.data.samples.decoding import IMAGE_EXTENSIONS
+from ray_wds.base.errors import ConfigError, listed, printable, unknown
+from ray_wds.base.values import as_path
 from ray_wds.data.shards.shard import Sample
 from ray_wds.data.source.count_files import INDEX_NAME
+from ray_wds.tools.class_folders import list_class_folders
 
 log = logging.getLogger(__name__)
 
@@ -21,49 +22,64 @@ Collection = tuple[Iterator[Sample], list[str]]  # the samples, and the names of
 
 
 def open_collection(source: str, root: str, split: str, classes_from: str | None) -> Collection:
-    folder = Path(source).expanduser()
+    folder = Path(os.path.expanduser(as_path("The source", source)))
     if folder.is_dir():
-        return _image_folder(folder, _stored_classes(classes_from) if classes_from else None)
+        return _image_folder(
+            folder, None if classes_from is None else _stored_classes(classes_from)
+        )
     if os.sep in source:
         raise ConfigError(f"There is no folder {folder}.")
-    return _torchvision(source, root, split)
+    if classes_from is not None:
+        raise ConfigError(
+            "--classes-from is for folders: a torchvision data set has its own labels."
+        )
+    return _torchvision(source, as_path("--root", root), split)
 
 
 def _stored_classes(folder: str) -> list[str]:
+    index = Path(os.path.expanduser(as_path("--classes-from", folder)), INDEX_NAME)
     try:
-        return list(json.loads(Path(folder, INDEX_NAME).read_bytes())["classes"])
-    except (OSError, ValueError, KeyError):
+        return [str(name) for name in json.loads(index.read_bytes())["classes"]]
+    except (OSError, ValueError, KeyError, TypeError):
         raise ConfigError(f"{folder} has no {INDEX_NAME} with class names.") from None
 
 
-def _image_folder(folder: Path, classes: list[str] | None) -> Collection:
-    found = sorted(path.name for path in folder.iterdir() if path.is_dir() and _is_shown(path.name))
-    labels = {name: label for label, name in enumerate(classes or found)}
-    strangers = [name for name in found if name not in labels]
+def _composed(name: str) -> str:
+    """macOS writes an accent as a character of its own, and other systems with its letter."""
+    return unicodedata.normalize("NFC", name)
+
+
+def _labels(folders: list[str], classes: list[str]) -> dict[str, int]:
+    """Return each folder's label. An earlier pack may have one name in two forms."""
+    exact = {name: label for label, name in enumerate(classes)}
+    known = {_composed(name): label for name, label in exact.items()} | exact
+    strangers = [name for name in folders if name not in known and _composed(name) not in known]
     if strangers:
-        raise ConfigError(f"The class {strangers[0]!r} is not among the earlier pack's.")
-    images, others = list[Path](), list[Path]()
-    for parent, folders, names in os.walk(folder, followlinks=True):
-        folders[:] = sorted(filter(_is_shown, folders))
-        for name in sorted(filter(_is_shown, names)):
-            path = Path(parent, name).relative_to(folder)
-            is_image = path.suffix[1:].lower() in IMAGE_EXTENSIONS and len(path.parts) > 1
-            if is_image:
-                images.append(path)
-            else:
-                others.append(path)
-    if not images:
+        raise ConfigError(
+            f"The earlier pack lacks these classes: {listed(map(repr, strangers))}. Rename their "
+            "folders as they were then, or move them away."
+        )
+    return {name: known[name if name in known else _composed(name)] for name in folders}
+
+
+def _image_folder(folder: Path, classes: list[str] | None) -> Collection:
+    found = list_class_folders(folder)
+    classes = classes or sorted(set(map(_composed, found.names)))
+    labels = _labels(found.names, classes)
+    if not found.images:
         raise ConfigError(
             f"{folder} has no images in subfolders. Put each class in a folder of its own."
         )
-    if others:
-        first = printable(str(others[0]))
-        log.warning(
-            "Left out %d files that are not images in a class's folder: %s", len(others), first
-        )
+    for paths, what in [
+        (found.others, "files that are not images in a class's folder"),
+        (found.links, "links that loop, or lead to images that are packed already"),
+    ]:
+        if paths:
+            log.warning("Left out %d %s: %s", len(paths), what, printable(listed(paths, 3)))
 
     def samples() -> Iterator[Sample]:
-        for number, path in enumerate(images):
+        for number, path in enumerate(found.images):
+            label = labels[path.parts[0]]
             extension = path.suffix[1:].lower()
             try:
                 data = (folder / path).read_bytes()
@@ -72,15 +88,11 @@ def _image_folder(folder: Path, classes: list[str] | None) -> Collection:
             yield {
                 "__key__": f"{number:09d}",
                 extension: data,
-                "cls": labels[path.parts[0]],
-                "json": {"class": path.parts[0], "file": path.as_posix()},
+                "cls": label,
+                "json": {"class": classes[label], "file": path.as_posix()},
             }
 
-    return samples(), list(labels)
-
-
-def _is_shown(name: str) -> bool:
-    return not name.startswith(".") and name not in ("__MACOSX", "Thumbs.db", "desktop.ini")
+    return samples(), classes
 
 
 def _torchvision(name: str, root: str, split: str) -> Collection:
@@ -109,8 +121,6 @@ def _torchvision(name: str, root: str, split: str) -> Collection:
             image, label = dataset[number]
             if not hasattr(label, "__index__"):
                 raise ConfigError(f"{name} has no plain class labels. Pack it with ray_wds.pack.")
-            encoded = io.BytesIO()
-            image.save(encoded, "PNG")
-            yield {"png": encoded.getvalue(), "cls": operator.index(label)}
+            yield {"png": image, "cls": operator.index(label)}
 
     return samples(), [str(each) for each in getattr(dataset, "classes", [])]

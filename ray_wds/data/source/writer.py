@@ -1,6 +1,8 @@
 """`pack`: writes samples as shuffled WebDataset shards, with an index of their counts."""
 
+import errno
 import glob
+import json
 import os
 import pickle
 import tempfile
@@ -10,13 +12,16 @@ from typing import Any
 
 import numpy as np
 
-from ray_wds.base.errors import ConfigError, SampleError
+from ray_wds.base.errors import ConfigError, SampleError, shortened
+from ray_wds.base.limits import MAX_HEADER_BYTES
 from ray_wds.base.permutation import derive, permute
 from ray_wds.base.sizes import parse_size
 from ray_wds.base.values import as_count, as_path, as_seed, as_truth
+from ray_wds.data.shards.members import key_and_field
 from ray_wds.data.shards.shard import Sample
 from ray_wds.data.source.count_files import INDEX_NAME
-from ray_wds.data.source.index_writer import write_index
+from ray_wds.data.source.encoding import encode_field, plain
+from ray_wds.data.source.index_writer import IndexEntry, write_index
 from ray_wds.data.storage.locations import scheme
 from ray_wds.data.storage.patterns import absolute
 
@@ -36,9 +41,10 @@ def pack(
 
         pack(({"png": image, "cls": label} for image, label in pairs), "data/train")
 
-    Bytes are written unchanged, and other values are encoded by their field's extension, as
-    webdataset does. A sample without a `__key__` is numbered. Shuffling is over all samples, and
-    needs their size again in `folder` for a while. If anything fails, no shard is left.
+    Bytes count as encoded. Other values are encoded by their field's extension so that `decode`
+    gives them back, or a `SampleError` names the sample and the field. A sample without a
+    `__key__` is numbered. Shuffling is over all samples, and needs their size again in `folder`
+    for a while. If anything fails, no shard is left.
 
     Args:
         max_samples, max_size: A shard ends when it reaches either.
@@ -47,56 +53,130 @@ def pack(
     max_samples = as_count("max_samples", max_samples)
     shuffle, seed = as_truth("shuffle", shuffle), as_seed("seed", seed)
     max_bytes = parse_size("max_size", max_size)
+    about = {"name": _checked_prefix(prefix), **_checked_classes(classes)}
     folder = absolute(as_path("folder", folder))
     if scheme(folder):
         raise ConfigError("pack writes to a local folder. Pack there, and then upload the folder.")
     index = os.path.join(folder, INDEX_NAME)
     if os.path.exists(index) or glob.glob(f"{glob.escape(folder)}/*.tar"):
         raise ConfigError(f"{folder} already holds shards. Remove them, or pack to another folder.")
-    os.makedirs(folder, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=".packing-", dir=folder) as scratch:
-        encoded = _encoded(samples)
-        ordered = _shuffled(encoded, scratch, seed) if shuffle else encoded
-        counts = _write(ordered, f"{scratch}/{prefix}", max_samples, max_bytes)
-        if not counts:
-            raise ConfigError("There are no samples to pack.")
-        shards = []
-        for draft, count in counts.items():
-            path = os.path.join(folder, os.path.basename(draft))
-            os.replace(draft, path)
-            shards.append((path, count, os.path.getsize(path)))
-    named = {"classes": list(classes)} if classes else {}
-    write_index(index, shards, name=prefix, **named)
-    return [path for path, _, _ in shards]
+    shards: list[IndexEntry] = []
+    try:
+        with _scratch_in(folder) as scratch:
+            encoded = (_encoded(sample, number) for number, sample in enumerate(samples))
+            ordered = _shuffled(encoded, scratch, seed) if shuffle else encoded
+            counts = _write(ordered, f"{scratch}/{prefix}", max_samples, max_bytes)
+            if not counts:
+                raise ConfigError("There are no samples to pack.")
+            for draft, count in counts.items():
+                path, size = os.path.join(folder, os.path.basename(draft)), os.path.getsize(draft)
+                os.replace(draft, path)
+                shards.append(IndexEntry(path, count, size, size))
+        write_index(index, shards, about)
+    except BaseException as error:
+        for shard in shards:
+            os.remove(shard.url)
+        if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+            hint = ", or pack without shuffling, which needs half as much" if shuffle else ""
+            raise ConfigError(
+                f"Cannot pack to {folder}: {error.strerror}. Make room{hint}."
+            ) from None
+        raise
+    return [shard.url for shard in shards]
 
 
-def _encoded(samples: Iterable[Mapping[str, Any]]) -> Iterator[Sample]:
-    from webdataset.writer import make_encoder
+def _checked_prefix(prefix: Any) -> str:
+    text = str(prefix)
+    if "/" in text or text.startswith(".") or not text.isprintable():
+        raise ConfigError(
+            f"prefix must be the start of a file's name, with no slash and no dot first: {text!r}."
+        )
+    return text
 
-    encode = make_encoder(True)
-    for number, sample in enumerate(samples):
-        if not isinstance(sample, Mapping):
+
+def _checked_classes(classes: Any) -> dict[str, list[Any]]:
+    """Find now, and not after the last shard, that the index cannot hold them."""
+    try:
+        names = json.loads(json.dumps([] if classes is None else list(classes), default=plain))
+    except (TypeError, ValueError):
+        names = None
+    if names is None or isinstance(classes, str):
+        raise ConfigError(f"classes must be a list of names, not {shortened(repr(classes), 80)}.")
+    return {"classes": names} if names else {}
+
+
+def _scratch_in(folder: str) -> tempfile.TemporaryDirectory[str]:
+    try:
+        os.makedirs(folder, exist_ok=True)
+        return tempfile.TemporaryDirectory(prefix=".packing-", dir=folder)
+    except OSError as error:
+        raise ConfigError(f"Cannot write in the folder {folder}: {error.strerror}.") from None
+
+
+def _encoded(sample: Any, number: int) -> Sample:
+    if not isinstance(sample, Mapping):
+        raise SampleError(
+            f"Sample {number} is a {type(sample).__name__}, not a dict like "
+            "{'jpg': ..., 'cls': ...}."
+        )
+    key = _key(sample.get("__key__"), number)
+    encoded: Sample = {"__key__": key}
+    fields = [field for field in sample if not _is_metadata(field)]
+    if not fields:
+        raise SampleError(f"Sample {key} has no fields.")
+    spellings: dict[str, str] = {}
+    for field in fields:
+        if not isinstance(field, str) or field.startswith("_") or not _reads_back(key, field):
             raise SampleError(
-                f"Sample {number} is a {type(sample).__name__}, not a dict like "
-                "{'jpg': ..., 'cls': ...}."
+                f"Sample {key} has a field {field!r} that would not read back. Name it like an "
+                "extension, such as 'jpg' or 'mask.png'."
             )
-        key = str(sample.get("__key__", f"{number:09d}"))
-        name = key.rpartition("/")[2]
-        if not name or "." in name or (key.startswith("__") and key.split("/")[0].endswith("__")):
+        other = spellings.setdefault(field.lower(), field)
+        if other != field:
             raise SampleError(
-                f"The key {key!r} would not read back: a key's last part must be a name without "
-                "a dot, and its first not like __this__."
+                f"Sample {key} has the fields {other!r} and {field!r}, which differ only in case "
+                "and would be read as one."
             )
-        fields = {field: value for field, value in sample.items() if not field.startswith("__")}
-        if not fields or len({field.lower() for field in fields}) < len(fields):
-            raise SampleError(f"Sample {key} has no fields, or two that differ only in case.")
-        odd = [field for field in fields if field[:1] in ("", "_") or "/" in field]
-        if odd:
-            raise SampleError(f"Sample {key} has a field {odd[0]!r}, which is not an extension.")
         try:
-            yield {"__key__": key, **encode(fields)}
-        except (ValueError, TypeError, AssertionError) as error:
-            raise SampleError(f"Sample {key} cannot be encoded: {error}.") from error
+            encoded[field] = encode_field(field, sample[field])
+        except ImportError as error:
+            raise ConfigError(
+                f"Encoding the field {field} of sample {key} needs `pip install {error.name}`."
+            ) from None
+        except Exception as error:
+            cause = str(error).rstrip(".") or type(error).__name__
+            raise SampleError(
+                f"In sample {key}, the field {field} cannot be encoded: {cause}."
+            ) from error
+    return encoded
+
+
+def _key(given: Any, number: int) -> str:
+    if given is None:
+        return f"{number:09d}"
+    if getattr(given, "ndim", None) == 0:  # a NumPy or torch scalar
+        given = given.item()
+    key = os.fsdecode(given) if isinstance(given, bytes) else str(given)
+    if not _reads_back(key, "x"):
+        raise SampleError(
+            f"The key {key!r} of sample {number} would not read back: a key's last part must be a "
+            "name without a dot, and its first not like __this__."
+        )
+    return key
+
+
+def _is_metadata(field: Any) -> bool:
+    """Such as the `__url__` of a sample that was read from other shards."""
+    return isinstance(field, str) and field.startswith("__") and field.endswith("__")
+
+
+def _reads_back(key: str, field: str) -> bool:
+    try:
+        stored = f"{key}.{field}".encode("utf-8", "surrogateescape")
+    except UnicodeError:
+        return False
+    fits = b"\0" not in stored and len(stored) < MAX_HEADER_BYTES // 2
+    return fits and key_and_field(stored.decode("utf-8", "surrogateescape")) == (key, field.lower())
 
 
 def _shuffled(samples: Iterator[Sample], scratch: str, seed: int) -> Iterator[Sample]:
@@ -126,7 +206,10 @@ def _write(
         ):
             while sample is not None and len(keys) < max_samples and size < max_bytes:
                 if sample["__key__"] in keys:
-                    raise SampleError(f"Two samples have the key {sample['__key__']!r}.")
+                    raise SampleError(
+                        f"Two samples have the key {sample['__key__']!r}. Make the keys differ, "
+                        "or leave out __key__ to have the samples numbered."
+                    )
                 keys.add(sample["__key__"])
                 size += writer.write(sample)
                 sample = next(samples, None)

@@ -47,3 +47,20 @@ def test_pack_refuses_what_would_be_lost_and_leaves_nothing(tmp_path, bad, messa
     with pytest.raises(SampleError, match=message):
         pack([{"__key__": "same", "cls": 0}, bad], tmp_path)
     assert os.listdir(tmp_path) == []
+
+
+@pytest.mark.parametrize(
+    "options", [{"prefix": "a/b"}, {"prefix": ".a"}, {"classes": "cat"}, {"classes": [object()]}]
+)
+def test_pack_checks_its_arguments_before_the_first_sample(tmp_path, options):
+    samples = iter([{"cls": 0}])
+    with pytest.raises(ConfigError, match=next(iter(options))):
+        pack(samples, tmp_path, **options)
+    assert list(samples) and os.listdir(tmp_path) == []
+
+
+def test_a_full_disk_is_named_and_leaves_nothing(tmp_path):
+    os.symlink("/dev/full", tmp_path / "index.json.part")
+    with pytest.raises(ConfigError, match=r"No space left on device\. Make room"):
+        pack([{"cls": 0}], tmp_path)
+    assert os.listdir(tmp_path) == []
