@@ -3,7 +3,9 @@
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from ray_wds.base.errors import shortened
 from ray_wds.base.sizes import format_size
+from ray_wds.base.values import as_path
 from ray_wds.cli.flags import parse
 from ray_wds.cli.output import say, table
 from ray_wds.cli.shard_options import ImageOptions
@@ -34,17 +36,27 @@ def main(arguments: list[str]) -> int:
     if found.counts:
         _show(found)
     incomplete = found.incomplete()
-    for line in incomplete:
+    shown = incomplete if options.verify else incomplete[:_MOST_ROWS]
+    for line in shown:
         say(f"incomplete: {line}")
-    for line in found.bad:
+    if len(shown) < len(incomplete):
+        say("There are more incomplete samples, which --verify lists.")
+    for line in found.bad_shards + found.bad_samples:
         say(f"bad: {line}")
-    failed = bool(found.bad or (options.verify and incomplete))
-    if failed or incomplete:
-        say("Mend or remove them. Training with --on-error skip passes over bad samples.")
-    elif options.verify:
+    merged = found.merged_by_dots()
+    if merged:
+        say(
+            f"warning: dots in file names may have made one sample of many: {merged}. A key ends "
+            "at the first dot of a name. If these are separate samples, rename the files to have "
+            "no dot before the extension, and pack them again."
+        )
+    failed = bool(found.bad_shards or found.bad_samples or (options.verify and incomplete))
+    if found.bad_samples or (incomplete and not merged):
+        say("Mend or remove these samples. Training with --on-error skip passes over bad ones.")
+    elif options.verify and not failed:
         say("Every sample decodes.")
-    if options.preview:
-        drawn = draw_preview(source, options.images(), options.preview)
+    if options.preview is not None:
+        drawn = draw_preview(source, options.images(), as_path("--preview", options.preview))
         say(f"Drew {drawn} samples to {options.preview}")
     return int(failed)
 
@@ -57,13 +69,13 @@ def _show(found: "Survey") -> None:
         f"in {format_size(min(sizes))} to {format_size(max(sizes))}"
     )
     say()
-    table(
-        ["field", "samples", "missing", "mean size"],
-        [
-            (name, count, found.samples - count, format_size(found.field_bytes[name] / count))
-            for name, count in found.field_counts.most_common(_MOST_ROWS)
-        ],
-    )
+    fields = [
+        (shortened(name, 60), n, found.samples - n, format_size(found.field_bytes[name] / n))
+        for name, n in found.field_counts.most_common(_MOST_ROWS)
+    ]
+    table(["field", "samples", "missing", "mean size"], fields)
+    if len(found.field_counts) > _MOST_ROWS:
+        say(f"and {len(found.field_counts) - _MOST_ROWS:,} more fields")
     if not labels:
         return
     say()

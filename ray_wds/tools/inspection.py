@@ -5,13 +5,14 @@ from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 
-from ray_wds.base.errors import SampleError, ShardError
+from ray_wds.base.errors import SampleError, ShardError, listed
 from ray_wds.base.fork_pool import usable_cores
 from ray_wds.data.samples.decoding import decode_field, describe
 from ray_wds.data.shards.shard import Sample, Shard
 from ray_wds.data.source.catalog import Catalog
 from ray_wds.data.source.data_source import DataSource
 from ray_wds.data.source.scan import summarize
+from ray_wds.tools.dotted_names import merged_fields
 from ray_wds.vision.fields import IMAGE_FIELDS, read_label
 
 _EXAMPLES = 20  # samples named per set of fields
@@ -28,7 +29,8 @@ class Survey:
     examples: dict[frozenset[str], list[str]] = field(default_factory=dict)
     labels: Counter[int] = field(default_factory=Counter)
     same_as_previous: int = 0  # samples with the label of the one before
-    bad: list[str] = field(default_factory=list)
+    bad_shards: list[str] = field(default_factory=list)
+    bad_samples: list[str] = field(default_factory=list)
 
     @property
     def samples(self) -> int:
@@ -43,6 +45,15 @@ class Survey:
         chance = sum((count / total) ** 2 for count in self.labels.values())
         return self.same_as_previous / total > (1 + chance) / 2
 
+    def merged_by_dots(self) -> str | None:
+        """Describe the largest sample that dots in its files' names seem to have made of many."""
+        samples = self.samples
+        for fields in sorted(self.examples, key=len, reverse=True):
+            merged = merged_fields(fields, self.field_counts, samples)
+            if merged:
+                return f"{self.examples[fields][0]} has {len(merged):,} files of one kind"
+        return None
+
     def incomplete(self) -> list[str]:
         """Name samples that lack a field which most have. Any kind of image will do for another."""
         common = {name for name, count in self.field_counts.items() if 2 * count > self.samples}
@@ -52,11 +63,11 @@ class Survey:
             if fields.intersection(IMAGE_FIELDS):
                 missing = missing.difference(IMAGE_FIELDS)
             if missing:
-                lines += [f"{name} has no {', '.join(sorted(missing))}." for name in names]
+                lines += [f"{name} has no {listed(sorted(missing))}." for name in names]
         return lines
 
     def add(self, other: "Survey") -> None:
-        for name in ("counts", "sizes", "bad"):
+        for name in ("counts", "sizes", "bad_shards", "bad_samples"):
             getattr(self, name).extend(getattr(other, name))
         for name in ("field_counts", "field_bytes", "labels"):
             getattr(self, name).update(getattr(other, name))
@@ -68,7 +79,7 @@ class Survey:
 def survey(source: DataSource, label_field: str, verify: bool) -> Survey:
     """Go through every shard, past any that is bad. Only `verify` reads more than the labels."""
     catalog, whole = source.catalog, Survey()
-    catalog.check_present(range(len(catalog.urls)))
+    catalog.check_present()
 
     def survey_one(shard: int) -> Survey:
         try:
@@ -76,7 +87,7 @@ def survey(source: DataSource, label_field: str, verify: bool) -> Survey:
             with catalog.open(shard) as opened:
                 return _survey_shard(opened, label_field, verify)
         except ShardError as error:
-            return Survey(bad=[str(error)])
+            return Survey(bad_shards=[str(error)])
 
     pool = ThreadPoolExecutor(usable_cores() if verify or catalog.is_fetched else 1)
     try:
@@ -85,7 +96,7 @@ def survey(source: DataSource, label_field: str, verify: bool) -> Survey:
     finally:
         pool.shutdown(cancel_futures=True)
     if len(whole.counts) == len(catalog.urls):
-        whole.bad += _wrong_counts(catalog, whole.counts)
+        whole.bad_shards += _wrong_counts(catalog, whole.counts)
     return whole
 
 
@@ -112,7 +123,7 @@ def _survey_shard(shard: Shard, label_field: str, verify: bool) -> Survey:
         if len(examples) < _EXAMPLES:
             examples.append(describe(dict.fromkeys(fields) | sample))
         if verify:
-            part.bad += _undecodable(sample)
+            part.bad_samples += _undecodable(sample)
         with contextlib.suppress(SampleError):
             label = read_label(sample, label_field)
             part.labels[label] += 1

@@ -21,10 +21,19 @@ def find_image(sample: Sample, fields: tuple[str, ...]) -> str:
     for field in fields:
         if field in sample:
             return field
-    raise SampleError(
-        f"{describe(sample)} has no image under {', '.join(fields[:4])}. It may be a stray file; "
-        "if images are under another field, name it with image_field."
-    )
+    elsewhere = [field for field in sample if field.rpartition(".")[2] in IMAGE_EXTENSIONS]
+    if not elsewhere:
+        advice = (
+            "It may be a stray file; if images are under another field, name it with image_field."
+        )
+    elif "." in elsewhere[0]:
+        advice = (
+            "A key ends at the first dot of a file's name. If that dot belongs to the key, rename "
+            f"the files and pack them again. If not, set image_field={elsewhere[0]!r}."
+        )
+    else:
+        advice = f"Set image_field={elsewhere[0]!r}."
+    raise SampleError(f"{describe(sample)} has no image under {', '.join(fields[:4])}. {advice}")
 
 
 def read_label(sample: Sample, name: str) -> int:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from torch.utils.data import default_collate
 
-from ray_wds.base.errors import ConfigError, SampleError, ShardError
+from ray_wds.base.errors import ConfigError, SampleError, ShardError, tidy
 from ray_wds.base.permutation import derive
 from ray_wds.base.seeding import preserved_globals, seed_globals
 from ray_wds.data.plan.schedule import even_share
@@ -155,7 +155,7 @@ class Batcher:
             name = {"__key__": sample["__key__"], "__url__": sample["__url__"]}
             error.add_note(f"While transforming {describe(name)}.")
             raise error
-        reason = _reason(error, sample)
+        reason = tidy(_reason(error, sample))
         if not self._skip:
             raise SampleError(f'{reason} Mend or remove it, or pass on_error="skip".') from error
         return reason
