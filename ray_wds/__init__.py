@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from ray_wds.data.loader.loader import Loader
     from ray_wds.data.samples.decoding import decode
     from ray_wds.data.source.data_source import DataSource
-    from ray_wds.data.source.writer import pack
+    from ray_wds.data.source.writing.writer import pack
     from ray_wds.launch.loop import train_loop
     from ray_wds.launch.reporting import (
         distributed_checkpoint_dir,
@@ -60,7 +60,7 @@ _HOMES = {
     "decode": "data.samples.decoding",
     "distributed_checkpoint_dir": "launch.reporting",
     "is_distributed_trainable": "launch.reporting",
-    "pack": "data.source.writer",
+    "pack": "data.source.writing.writer",
     "report": "launch.reporting",
     "train_loop": "launch.loop",
 }

@@ -11,7 +11,7 @@ import time
 import weakref
 from collections.abc import Iterator
 
-from ray_wds.base.patience import Patience
+from ray_wds.base.waits import WaitTimer
 
 LONGEST_WAIT_S = 1800
 _FIRST_PAUSE_S, _LONGEST_PAUSE_S = 0.0002, 0.02
@@ -41,10 +41,10 @@ class Handle:
             return True
         if not wait:
             return False
-        patience = Patience(lambda: f"the process that has locked {self.path}", LONGEST_WAIT_S)
+        timer = WaitTimer(lambda: f"the process that has locked {self.path}", LONGEST_WAIT_S)
         pause = _FIRST_PAUSE_S
         while not self._try_lock(mode):
-            if patience.has_run_out():
+            if timer.has_run_out():
                 cause = f"another process has kept {self.path} locked for {LONGEST_WAIT_S:g} s"
                 raise TimeoutError(errno.ETIMEDOUT, cause)
             time.sleep(pause)

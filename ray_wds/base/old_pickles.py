@@ -22,7 +22,7 @@ _MOVED: dict[str, dict[str, str]] = {
     "data.errors": dict.fromkeys(("ConfigError", "SampleError", "ShardError"), "base.errors"),
     "data.loader": {"Loader": "data.loader.loader"},
     "data.order": {"OrderSettings": _GONE},
-    "data.packing": {"pack": "data.source.writer"},
+    "data.packing": {"pack": "data.source.writing.writer"},
     "data.plan": {"Step": _GONE},
     "data.schedule": {"Schedule": _GONE, "Span": _GONE, "Cursor": "data.plan.schedule"},
     "data.settings": {"Request": _GONE},

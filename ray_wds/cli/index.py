@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from ray_wds.cli.flags import parse
 from ray_wds.cli.output import say
 from ray_wds.cli.shard_options import ShardOptions
-from ray_wds.data.source.index_writer import write_index_of
+from ray_wds.data.source.writing.index_writer import write_index_of
 
 
 @dataclass(frozen=True, kw_only=True)

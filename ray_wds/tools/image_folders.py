@@ -13,7 +13,7 @@ from typing import Any
 from ray_wds.base.errors import ConfigError, listed, printable, unknown
 from ray_wds.base.values import as_path
 from ray_wds.data.shards.shard import Sample
-from ray_wds.data.source.count_files import INDEX_NAME
+from ray_wds.data.source.counts.count_files import INDEX_NAME
 from ray_wds.tools.class_folders import list_class_folders
 
 log = logging.getLogger(__name__)

@@ -10,8 +10,8 @@ from ray_wds.base.fork_pool import usable_cores
 from ray_wds.data.samples.decoding import decode_field, describe
 from ray_wds.data.shards.shard import Sample, Shard
 from ray_wds.data.source.catalog import Catalog
+from ray_wds.data.source.counts.scan import summarize
 from ray_wds.data.source.data_source import DataSource
-from ray_wds.data.source.scan import summarize
 from ray_wds.tools.dotted_names import merged_fields
 from ray_wds.vision.fields import IMAGE_FIELDS, read_label
 

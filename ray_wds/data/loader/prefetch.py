@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 
 from ray_wds.base.errors import ShardError
-from ray_wds.base.patience import Patience
+from ray_wds.base.waits import WaitTimer
 from ray_wds.data.loader.reader import Tickets
 from ray_wds.data.shards.access.base import Staged
 from ray_wds.data.source.catalog import Catalog
@@ -33,11 +33,11 @@ class _Fetch:
 
     def wait(self) -> Staged | None:
         """Return the staged shard, or None if the cache had no spare room. Or raise its error."""
-        patience = None
+        timer = None
         while not self._future.done():  # the fetcher ends a transfer that has stalled
-            patience = patience or Patience(lambda: f"the shard {redact(self._url)}")
+            timer = timer or WaitTimer(lambda: f"the shard {redact(self._url)}")
             wait([self._future], timeout=1)
-            patience.has_run_out()
+            timer.has_run_out()
         return self._future.result()
 
     def abandon(self) -> None:

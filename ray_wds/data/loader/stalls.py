@@ -14,7 +14,7 @@ from typing import Any
 
 from ray_wds.base.errors import ShardError, tidy
 from ray_wds.base.fork_pool import WorkerDied, WorkerPool
-from ray_wds.base.patience import Patience
+from ray_wds.base.waits import WaitTimer
 from ray_wds.data.plan.planner import Step
 from ray_wds.data.samples.batching import COLLATING, AtRow
 from ray_wds.data.samples.decoding import describe
@@ -76,13 +76,13 @@ class StallWatch:
             self._stop = None
 
     def _wait_for(self, pool: WorkerPool, step: Step, slot: int) -> None:
-        patience = Patience(lambda: self._place(step, slot), self._timeout_s)
+        timer = WaitTimer(lambda: self._place(step, slot), self._timeout_s)
         row = self._notes.read(slot)
         while not pool.wait(LOOK_EVERY_S):
             if self._notes.read(slot) != row:
                 row = self._notes.read(slot)
-                patience.restart()
-            elif patience.has_run_out():
+                timer.restart()
+            elif timer.has_run_out():
                 raise TimeoutError(
                     tidy(
                         f"A loader worker has been stuck for {self._timeout_s:g} s at "
@@ -92,16 +92,16 @@ class StallWatch:
 
     def _watch(self, stop: threading.Event) -> None:
         watched: Step | None = None
-        row, patience = IDLE, None
+        row, timer = IDLE, None
         while not stop.wait(LOOK_EVERY_S):
             step, now_at = self._own_step, self._notes.read(OWN_SLOT)
             if step is None:
                 watched = None
             elif step is not watched or now_at != row:
                 watched, row = step, now_at
-                patience = Patience(functools.partial(self._place, step, OWN_SLOT))
-            elif patience is not None:
-                patience.has_run_out()
+                timer = WaitTimer(functools.partial(self._place, step, OWN_SLOT))
+            elif timer is not None:
+                timer.has_run_out()
 
     def _place(self, step: Step, slot: int) -> str:
         row = self._notes.read(slot)

@@ -166,7 +166,9 @@ def _reason(error: Exception, sample: Sample) -> str:
     if isinstance(error, SampleError) and sample["__url__"] in str(error):
         return str(error)
     if isinstance(error, KeyError):
-        return f"{name} has no field {error}."
+        return (
+            f"{name} has no field {error}, or the transform looked that key up elsewhere in vain."
+        )
     return f"{name} made the transform raise {type(error).__name__}: {str(error).rstrip('.')}."
 
 

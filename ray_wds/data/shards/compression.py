@@ -34,6 +34,10 @@ class DecompressionError(ValueError):
     """Compressed data is damaged or over the limit. The message continues "NAME is ..."."""
 
 
+class OverUnpackLimit(DecompressionError):
+    """Data unpacks to more than is allowed, and may well be whole."""
+
+
 def is_compressed(start: bytes) -> bool:
     """Judge by the first block. A plain tar's first member may well be called "BZh"."""
     return start.startswith(tuple(_CODECS)) and not is_tar_header(start)
@@ -96,7 +100,7 @@ class _Decompressor:
             ) from None
         self._bytes_out += len(output)
         if self._bytes_out > max(FREE_UNPACK_BYTES, MAX_UNPACK_RATIO * self._bytes_in):
-            raise DecompressionError(
+            raise OverUnpackLimit(
                 f"{self._name} data that unpacks to over {MAX_UNPACK_RATIO} times its size, "
                 "the limit"
             )

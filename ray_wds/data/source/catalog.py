@@ -15,12 +15,12 @@ from ray_wds.data.shards.access import access_to, any_is_fetched
 from ray_wds.data.shards.access.base import Access, Staged
 from ray_wds.data.shards.offsets import Summary
 from ray_wds.data.shards.shard import Shard
-from ray_wds.data.source import count_files, splits
 from ray_wds.data.source.content import ContentSampler
-from ray_wds.data.source.count_formats import CountFile, Match
-from ray_wds.data.source.presence import missing_files, overstated
+from ray_wds.data.source.counts import count_files, splits
+from ray_wds.data.source.counts.count_formats import CountFile, Match
+from ray_wds.data.source.counts.presence import missing_files, overstated
+from ray_wds.data.source.counts.shared_scan import scan_together
 from ray_wds.data.source.repeated_keys import RepeatedKeysWarning
-from ray_wds.data.source.shared_scan import scan_together
 from ray_wds.data.storage.locations import digest, file_name, redact
 from ray_wds.data.storage.patterns import expand
 from ray_wds.data.storage.storage import Storage

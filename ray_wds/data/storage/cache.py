@@ -23,8 +23,8 @@ import platformdirs
 
 from ray_wds.base.errors import ConfigError
 from ray_wds.base.locks import LONGEST_WAIT_S, Handle, exclusive, is_held
-from ray_wds.base.patience import Patience
 from ray_wds.base.sizes import format_size
+from ray_wds.base.waits import WaitTimer
 from ray_wds.data.storage.cache_ledger import DRAFT, ENTRY, Ledger
 
 DEFAULT_SHARE = 0.5  # of the disk's free space, counting the cache itself as free
@@ -119,7 +119,7 @@ class Cache:
         """Open an entry, waiting for whoever writes it, or else begin it with `size` bytes."""
         path, written_ns = f"{self._shards}/{key}{DRAFT}", None
         others = f"other processes that fill or read the cache in {self.folder}"
-        patience = Patience(lambda: others, LONGEST_WAIT_S)
+        timer = WaitTimer(lambda: others, LONGEST_WAIT_S)
         while True:
             entry = self.open(key)
             if entry is not None:
@@ -137,8 +137,8 @@ class Cache:
                             raise
                 elif os.stat(path).st_mtime_ns != written_ns:  # its writer is making progress
                     written_ns = os.stat(path).st_mtime_ns
-                    patience.restart()
-            if patience.has_run_out():
+                    timer.restart()
+            if timer.has_run_out():
                 cause = f"another process has blocked it for {LONGEST_WAIT_S:g} s"
                 raise TimeoutError(errno.ETIMEDOUT, cause)
             if cancel.wait(_POLL_S):

@@ -11,7 +11,7 @@ from typing import TypeVar
 from ray_wds.base.errors import ShardError
 from ray_wds.data.storage.cache import Cancelled
 from ray_wds.data.storage.locations import PIPE, redact
-from ray_wds.data.storage.patience import Patience
+from ray_wds.data.storage.retries import Attempts
 from ray_wds.data.storage.stores import store_for
 from ray_wds.data.storage.stores.base import (
     Chunks,
@@ -40,7 +40,7 @@ class Fetcher:
     """Calls stores, and retries their transient errors. Setting `cancel` ends a call early.
 
     `retries` bounds the attempts that follow one without progress. With None, a store that has
-    answered before gets `patience.OUTAGE_S` to come back, and any other a few attempts.
+    answered before gets `retries.OUTAGE_S` to come back, and any other a few attempts.
 
     `period` joins the version of objects that have none. It is fixed when the fetcher is made, so
     that a running source keeps its copies, and a later one fetches them again.
@@ -78,7 +78,7 @@ class Fetcher:
         """Yield each byte from `start` to `stop`, by default the object's end, once. Or raise."""
         store = store_for(url, self.timeout_s)
         end = stat.size if stop is None else stop
-        patience = Patience(url, self.retries, self.cancel)
+        attempts = Attempts(url, self.retries, self.cancel)
         enough = _LEAST_PROGRESS_BYTES  # a small range is soon over even in small pieces
         if end is not None:
             enough = min(enough, 1 + (end - start) // 16)
@@ -95,23 +95,23 @@ class Fetcher:
                         if self.cancel.is_set():
                             raise Cancelled
                         position += len(chunk)
-                        patience.note_answer()
+                        attempts.note_answer()
                         if position - opened_at >= more_than_a_drip:
-                            patience.note_progress()
+                            attempts.note_progress()
                         yield chunk
                 if end is None or position == end:
-                    patience.note_progress()
+                    attempts.note_progress()
                     return
                 raise TransientError(f"the transfer ended after {position:,} of {end:,} bytes")
             except (TransientError, PermanentError) as error:
                 failure = error
             if position - opened_at >= enough and not isinstance(failure, Stalled):
-                patience.note_progress()
-            patience.pause_or_fail(failure)
+                attempts.note_progress()
+            attempts.pause_or_fail(failure)
 
     def retry(self, url: str, call: Callable[[], T]) -> T:
         """Make a call to a store, retrying transient errors."""
-        patience = Patience(url, self.retries, self.cancel)
+        attempts = Attempts(url, self.retries, self.cancel)
         while True:
             try:
                 result = call()
@@ -119,7 +119,7 @@ class Fetcher:
                 failure = error
             else:
                 if not url.startswith(PIPE):  # only reading runs a command
-                    patience.note_answer()
-                patience.note_progress()
+                    attempts.note_answer()
+                attempts.note_progress()
                 return result
-            patience.pause_or_fail(failure)
+            attempts.pause_or_fail(failure)

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from ray_wds import DataSource, Loader, ShardError
-from ray_wds.base import locks, patience
+from ray_wds.base import locks, waits
 from ray_wds.data.loader import stalls
 from ray_wds.data.storage import cache
 from ray_wds.vision import ImageClassification
@@ -23,7 +23,7 @@ pytestmark = pytest.mark.timeout(60)
 
 @pytest.fixture
 def impatient(monkeypatch):
-    monkeypatch.setattr(patience, "FIRST_NOTICE_S", 0.05)
+    monkeypatch.setattr(waits, "FIRST_NOTICE_S", 0.05)
     monkeypatch.setattr(stalls, "LOOK_EVERY_S", 0.02)
 
 

@@ -8,7 +8,7 @@ import pytest
 import webdataset as wds
 
 from ray_wds import DataSource, Loader, ShardError
-from ray_wds.data.source import scan
+from ray_wds.data.source.counts import scan
 from tests.support.shard_cases import Member, tar
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*uses a key for more than one sample")

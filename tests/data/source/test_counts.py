@@ -8,7 +8,7 @@ import torch.distributed as dist
 
 from ray_wds import DataSource, Loader, ShardError
 from ray_wds.data.shards.access import in_place, whole
-from ray_wds.data.source import scan
+from ray_wds.data.source.counts import scan
 from tests.support.processes import on_ranks
 from tests.support.shards import flat, write_shards
 

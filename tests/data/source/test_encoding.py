@@ -15,7 +15,7 @@ from ray_wds import ConfigError, DataSource, SampleError, decode, pack
 from ray_wds.data.samples import decoding
 from ray_wds.data.shards import compression
 from ray_wds.data.shards.extensions import IMAGE_FORMATS
-from ray_wds.data.source import encoding
+from ray_wds.data.source.writing import encoding
 from tests.support.shard_cases import encode
 
 GRID = np.arange(24).reshape(4, 6)

@@ -12,7 +12,7 @@ import pytest
 from fsspec.implementations.memory import MemoryFileSystem
 
 from ray_wds import DataSource, ShardError
-from ray_wds.data.storage import patience
+from ray_wds.data.storage import retries as retrying
 from ray_wds.data.storage.cache import Cancelled
 from ray_wds.data.storage.fetcher import Fetcher
 from tests.support.processes import free_port
@@ -42,9 +42,9 @@ class Clock:
 @pytest.fixture
 def clock(monkeypatch):
     clock = Clock()
-    monkeypatch.setattr(patience, "time", clock)
-    monkeypatch.setattr(patience, "_answered", set())
-    monkeypatch.setattr(patience, "_outages", {})
+    monkeypatch.setattr(retrying, "time", clock)
+    monkeypatch.setattr(retrying, "_answered", set())
+    monkeypatch.setattr(retrying, "_outages", {})
     return clock
 
 
@@ -113,7 +113,7 @@ def test_an_s3_store_that_is_busy_from_the_start_is_an_outage(s3, clock):
     answer = s3.answer
     s3.answer = lambda *asked: (503, {}, b"") if clock.now == 0 else answer(*asked)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(patience, "_MISTAKE_RETRIES", 0)
+        patch.setattr(retrying, "_MISTAKE_RETRIES", 0)
         assert read("s3://bucket/0.tar", clock) == DATA
     assert clock.now > 0
 

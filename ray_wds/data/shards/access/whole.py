@@ -7,7 +7,7 @@ import time
 from ray_wds.base.errors import ShardError
 from ray_wds.base.locks import Handle
 from ray_wds.data.shards.access.base import Access, Staged
-from ray_wds.data.shards.compression import DecompressionError, decompressed
+from ray_wds.data.shards.compression import DecompressionError, OverUnpackLimit, decompressed
 from ray_wds.data.shards.kept_offsets import version_of
 from ray_wds.data.shards.offsets import Offsets, Summary, scan_tar
 from ray_wds.data.shards.shard import Shard
@@ -114,7 +114,9 @@ class WholeAccess(Access):
         except BaseException as error:
             draft.abandon()
             if isinstance(error, DecompressionError):
-                raise ShardError(f"{name} is {error}. Fetch or write the shard again.") from None
+                is_bomb = isinstance(error, OverUnpackLimit)
+                advice = "Store it uncompressed" if is_bomb else "Fetch or write the shard again"
+                raise ShardError(f"{name} is {error}. {advice}.") from None
             raise
 
     def _shard_in(self, entry: Handle, key: str) -> Shard | None:

@@ -37,7 +37,7 @@ _answered: set[str] = set()
 _outages: dict[str, _Outage] = {}
 
 
-class Patience:
+class Attempts:
     """Counts one call's failures since it last made progress. See `Fetcher` for `retries`."""
 
     def __init__(self, url: str, retries: int | None, cancel: threading.Event) -> None:

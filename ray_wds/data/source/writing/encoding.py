@@ -17,7 +17,7 @@ from ray_wds.base.errors import shortened
 from ray_wds.base.limits import FREE_UNPACK_BYTES, MAX_MEMBER_BYTES, MAX_UNPACK_RATIO
 from ray_wds.data.shards import extensions
 from ray_wds.data.shards.compression import DecompressionError, decompressed
-from ray_wds.data.source.image_encoding import encode_image
+from ray_wds.data.source.writing.image_encoding import encode_image
 
 _GZIP_MAGIC = b"\x1f\x8b"
 _NUMPY_FLOATS = ("torch.float16", "torch.float32", "torch.float64")

@@ -7,7 +7,7 @@ from typing import Any
 
 from ray_wds.base.errors import ShardError, listed, tidy
 from ray_wds.base.limits import MAX_COUNTS_FILE_BYTES
-from ray_wds.data.source.count_formats import parse_json
+from ray_wds.data.source.counts.count_formats import parse_json
 from ray_wds.data.storage.fetcher import Fetcher
 from ray_wds.data.storage.locations import file_name, redact, scheme, split_query
 

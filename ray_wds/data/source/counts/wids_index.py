@@ -13,7 +13,12 @@ from ray_wds.base.limits import (
     MAX_NESTED_INDEXES,
     MAX_SHARDS,
 )
-from ray_wds.data.source.count_formats import CountFile, blaming_format, check_name, parse_json
+from ray_wds.data.source.counts.count_formats import (
+    CountFile,
+    blaming_format,
+    check_name,
+    parse_json,
+)
 from ray_wds.data.storage.fetcher import Fetcher
 from ray_wds.data.storage.locations import redact, scheme, split_query
 

@@ -14,7 +14,7 @@ _LONGEST_SILENCE_S = 300
 _LONGEST_TURN_S = 5  # a longer gap between two turns means that this process was suspended
 
 
-class Patience:
+class WaitTimer:
     """Times a polling loop, and logs what it waits for: after 20 s, and then ever more rarely."""
 
     def __init__(self, what: Callable[[], str], limit_s: float = math.inf) -> None:

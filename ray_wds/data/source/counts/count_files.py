@@ -9,15 +9,15 @@ from typing import Any
 
 from ray_wds.base.errors import ShardError, tidy
 from ray_wds.base.limits import MAX_COUNTS_FILE_BYTES
-from ray_wds.data.source import splits
-from ray_wds.data.source.count_formats import (
+from ray_wds.data.source.counts import splits
+from ray_wds.data.source.counts.count_formats import (
     CountFile,
     Match,
     as_sample_count,
     blaming_format,
     parse_json,
 )
-from ray_wds.data.source.wids_index import Locator, WidsReader, is_wids_index, read_named
+from ray_wds.data.source.counts.wids_index import Locator, WidsReader, is_wids_index, read_named
 from ray_wds.data.storage.fetcher import Fetcher
 from ray_wds.data.storage.locations import file_name, redact, scheme, split_query
 

@@ -11,10 +11,10 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
-from ray_wds.base.patience import Patience
+from ray_wds.base.waits import WaitTimer
 from ray_wds.data.shards.kept_offsets import KeptOffsets
 from ray_wds.data.shards.offsets import Summary
-from ray_wds.data.source.scan import ScanProgress, scan
+from ray_wds.data.source.counts.scan import ScanProgress, scan
 from ray_wds.data.storage.locations import digest, redact
 from ray_wds.data.storage.storage import Storage
 
@@ -103,9 +103,9 @@ class _Board:
 
     def collect(self, part: int, urls: Sequence[str]) -> list[Summary]:
         """Wait for another rank's part and keep it. The list is empty if that rank failed."""
-        patience = Patience(lambda: f"another rank to count {redact(urls[0])} and on", _PATIENCE_S)
+        timer = WaitTimer(lambda: f"another rank to count {redact(urls[0])} and on", _PATIENCE_S)
         while not self._store.check([f"{self._prefix}/{part}"]):
-            if patience.has_run_out():
+            if timer.has_run_out():
                 return []
             time.sleep(0.02)
         rows = json.loads(self._store.get(f"{self._prefix}/{part}"))

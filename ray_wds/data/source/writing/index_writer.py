@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from ray_wds.base.errors import ConfigError
 from ray_wds.base.values import as_path
 from ray_wds.data.source.catalog import Catalog
-from ray_wds.data.source.count_formats import UNPACKED_SIZE
+from ray_wds.data.source.counts.count_formats import UNPACKED_SIZE
 from ray_wds.data.storage.locations import file_name, redact, scheme
 from ray_wds.data.storage.patterns import absolute
 

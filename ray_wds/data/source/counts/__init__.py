@@ -1,0 +1,1 @@
+"""How many samples each shard has: as files declare, or as a scan finds."""

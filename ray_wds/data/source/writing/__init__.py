@@ -1,0 +1,1 @@
+"""Writes shards and their index."""
