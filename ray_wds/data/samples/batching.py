@@ -167,7 +167,7 @@ def _reason(error: Exception, sample: Sample) -> str:
         return str(error)
     if isinstance(error, KeyError):
         return (
-            f"{name} has no field {error}, or the transform looked that key up elsewhere in vain."
+            f"{name} has no field {error}, or the transform failed to look it up."
         )
     return f"{name} made the transform raise {type(error).__name__}: {str(error).rstrip('.')}."
 
