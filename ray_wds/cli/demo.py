@@ -48,4 +48,4 @@ def main(arguments: list[str]) -> None:
         storage_path=os.path.join(options.folder, "runs"),
         name=new_run_name("demo"),
     )
-    train.run(train.Options(address=options.address), config)
+    train.run(train.Options(address=options.address), config, "Run the demo again to start over.")

@@ -1,5 +1,6 @@
 """Picks the subcommand, and turns the errors a user can act on into one line."""
 
+import contextlib
 import importlib
 import logging
 import os
@@ -8,6 +9,7 @@ import warnings
 from collections.abc import Sequence
 
 from ray_wds import __version__
+from ray_wds.base import sigterm
 from ray_wds.base.errors import printable, unknown
 from ray_wds.training.errors import USER_ERRORS
 
@@ -21,6 +23,7 @@ COMMANDS = {
     "simulate": "Show what each rank would get, beside webdataset's modes.",
     "bench": "Measure the loader on your shards, by stage and worker count.",
 }
+_TRAINING = ("demo", "train", "tune")  # These have work to save on SIGTERM.
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -34,7 +37,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         if command not in COMMANDS:
             raise unknown("command", command, COMMANDS)
-        return importlib.import_module(f"ray_wds.cli.{command}").main(rest) or 0
+        with sigterm.caught() if command in _TRAINING else contextlib.nullcontext():
+            return importlib.import_module(f"ray_wds.cli.{command}").main(rest) or 0
+    except sigterm.Preempted:
+        return int(sigterm.EXIT_STATUS)
     except USER_ERRORS as error:
         sys.stderr.write(f"error: {printable(str(error))}\n")
         return 1

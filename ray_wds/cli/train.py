@@ -3,6 +3,7 @@
 import os
 from dataclasses import dataclass
 
+from ray_wds.base.sigterm import Preempted
 from ray_wds.cli.flags import parse_with_config
 from ray_wds.cli.output import say
 from ray_wds.launch.driver.cluster_options import ClusterOptions
@@ -18,14 +19,19 @@ def main(arguments: list[str]) -> None:
     run(*parse_with_config(Options, "train", arguments))
 
 
-def run(options: Options, config: TrainConfig) -> None:
-    from ray_wds.launch.driver.jobs import train
+def run(options: Options, config: TrainConfig, way_on: str | None = None) -> None:
+    from ray_wds.launch.driver.jobs import how_to_continue, train, under_torchrun
 
+    way_on = way_on or how_to_continue(config)
     try:
-        outcome = train(config, options)
+        outcome = train(config, options, way_on)
     except KeyboardInterrupt:
         if os.environ.get("RANK", "0") == "0":
-            say(f"Interrupted. To continue, run the same command with --name {config.name}")
+            say(f"Interrupted. {way_on}")
+        raise
+    except Preempted:
+        if not under_torchrun():  # There the loop has said it.
+            say(f"Stopped by SIGTERM. {way_on}")
         raise
     if outcome:
         metrics = outcome.metrics

@@ -3,25 +3,31 @@
 import contextlib
 import logging
 import os
-import tempfile
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
+from ray_wds.base import sigterm
 from ray_wds.base.errors import ConfigError
+from ray_wds.base.scratch import Scratch
 from ray_wds.launch import reporting
 from ray_wds.training.config import TrainConfig
+from ray_wds.training.errors import PreemptedError
 
 if TYPE_CHECKING:
     from ray_wds.launch.hosts.folder_host import FolderHost
 
 log = logging.getLogger(__name__)
 
+# After a SIGTERM, a rank that is starting up gets this long to reach the others and stop with them.
+_START_UP_PATIENCE_S = 10
+
 
 def train_loop(config: Mapping[str, Any] | TrainConfig) -> dict[str, Any]:
     """Train a model from shards, resuming if the run has a checkpoint. Return the last metrics.
 
     It runs as it is under a `TorchTrainer`, in a `DistributedTrainableCreator`, under torchrun,
-    and in plain Python. `TrainConfig` lists the keys.
+    and in plain Python. `TrainConfig` lists the keys. On SIGTERM it writes a checkpoint and raises
+    `SystemExit(143)`, or on Ray's workers an error.
 
         TorchTrainer(
             train_loop,
@@ -35,23 +41,75 @@ def train_loop(config: Mapping[str, Any] | TrainConfig) -> dict[str, Any]:
     return train_here(config)
 
 
-def train_here(config: TrainConfig, backend: str | None = None) -> dict[str, Any]:
-    """Run the loop in this process. `backend` is for the process group under torchrun."""
-    from ray_wds.base.seeding import preserved_globals
-    from ray_wds.training.preflight import check_names
-    from ray_wds.training.trainer import Trainer
+def train_here(
+    config: TrainConfig, backend: str | None = None, way_on: str | None = None
+) -> dict[str, Any]:
+    """Run the loop in this process.
 
-    check_names(config)
-    _enable_progress_logging()
-    with preserved_globals(), _open_host(config, backend) as host:
+    `backend` is for the process group under torchrun. `way_on` is the sentence that tells how to
+    continue after a SIGTERM, if not by calling `train_loop` again.
+    """
+    if not reporting.in_ray_worker():
+        with sigterm.caught():
+            metrics = _train(config, backend, way_on)
+            sigterm.raise_if_received()  # It came too late for the loop, but must end the program.
+        return metrics
+    from ray_wds.launch.ray_private import sigterm_only_recorded
+
+    with sigterm_only_recorded():
         try:
-            return Trainer(config, host).train()
+            return _train(config, backend, way_on)
+        except sigterm.Preempted as stop:
+            raise PreemptedError(
+                f"{_stopped(stop)} Running again under the same name continues from there."
+            ) from None
+
+
+def _train(config: TrainConfig, backend: str | None, way_on: str | None) -> dict[str, Any]:
+    _enable_progress_logging()
+    with contextlib.ExitStack() as stack:
+        host = None
+        try:
+            with sigterm.nothing_to_save(_START_UP_PATIENCE_S):
+                from ray_wds.base.seeding import preserved_globals
+                from ray_wds.training.preflight import check_names
+                from ray_wds.training.trainer import Trainer
+
+                check_names(config)
+                stack.enter_context(preserved_globals())
+                host = stack.enter_context(_new_host(config, backend))
+                stack.callback(host.close)
+                host.open()
+                trainer = Trainer(config, host)
+            metrics = trainer.train()
         except KeyboardInterrupt as interrupt:
-            if host.is_rank_zero:
-                interrupt.add_note(f"To continue, run it again with name={host.name!r}.")
+            if host is not None and host.is_rank_zero:
+                interrupt.add_note(_run_it_again(host.name))
             raise
-        finally:
-            host.upload_logs()
+        except sigterm.Preempted as stop:
+            _wind_up(stop, host, way_on or _run_it_again(host.name if host else config.name))
+            raise
+    return metrics
+
+
+def _wind_up(stop: sigterm.Preempted, host: "FolderHost | None", way_on: str) -> None:
+    """Say how to continue, before any rank exits and has its launcher end the others."""
+    is_rank_zero = host.is_rank_zero if host else os.environ.get("RANK", "0") == "0"
+    if is_rank_zero and not reporting.in_ray_worker():
+        log.warning("%s %s", _stopped(stop), way_on)
+    if host is not None and stop.step is not None:
+        host.close()
+        host.wait_for_all_ranks()
+
+
+def _stopped(stop: sigterm.Preempted) -> str:
+    if not stop.step:
+        return "Stopped by SIGTERM before training began."
+    return f"Stopped by SIGTERM at step {stop.step:,}, which has a checkpoint."
+
+
+def _run_it_again(name: str | None) -> str:
+    return "To continue, run it again" + (f" with name={name!r}." if name else ".")
 
 
 def _enable_progress_logging() -> None:
@@ -64,15 +122,15 @@ def _enable_progress_logging() -> None:
 
 
 @contextlib.contextmanager
-def _open_host(config: TrainConfig, backend: str | None) -> Iterator["FolderHost"]:
+def _new_host(config: TrainConfig, backend: str | None) -> Iterator["FolderHost"]:
     """Yield the host for wherever this process runs, with a temporary folder of its own."""
-    with tempfile.TemporaryDirectory(prefix="ray_wds-", dir=reporting.trial_scratch()) as scratch:
+    with Scratch.new(reporting.trial_scratch()) as scratch:
         if reporting.is_distributed_trainable():
             from ray_wds.launch.hosts.tune_trial import TrialHost
 
             # The world size is not checked here. PBT copies a config, with its num_workers, to a
             # trial that keeps the workers it has.
-            yield TrialHost(scratch)
+            yield TrialHost(config, scratch)
         elif reporting.in_ray_worker():
             from ray_wds.launch.hosts.ray_train import TrainHost
 

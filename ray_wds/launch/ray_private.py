@@ -4,17 +4,24 @@ import contextlib
 import importlib
 import json
 import os
-import tempfile
+import signal
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 import ray
 
+from ray_wds.base import sigterm
 from ray_wds.base.environment import environment
+from ray_wds.base.scratch import Scratch
 
 TESTED_VERSIONS = ("2.51.2", "2.61.0")
 SNAPSHOT_FILE = "checkpoint_manager_snapshot.json"  # Ray Train's list of a run's checkpoints
+# The files from which Tune continues a sweep.
+TUNER_FILE = "tuner.pkl"
+SWEEP_STATE_PREFIX = "experiment_state-"  # JSON
+SWEEP_STATE_TRIALS = "trial_data"  # its key for the list of trials
+SWEEP_PICKLES = (TUNER_FILE, "basic-variant-state-", "callback-states-")
 
 
 class UnsupportedRay(RuntimeError):
@@ -35,6 +42,16 @@ def _find(module: str, name: str) -> Any:
         return getattr(importlib.import_module(module), name)
     except (ImportError, AttributeError):
         raise UnsupportedRay(f"has no {module}.{name}") from None
+
+
+@contextlib.contextmanager
+def _replaced(module: str, name: str, replacement: Any) -> Iterator[None]:
+    original = _find(module, name)
+    setattr(importlib.import_module(module), name, replacement)
+    try:
+        yield
+    finally:
+        setattr(importlib.import_module(module), name, original)
 
 
 def check_adapter_support() -> None:
@@ -78,9 +95,8 @@ def without_cloud_lookup() -> Iterator[None]:
     Ray's API server asks even with usage statistics off, unless ~/ray_bootstrap_config.yaml exists.
     We give that one process a temporary home that holds the file. The workers keep the user's home.
     """
-    services = importlib.import_module("ray._private.services")
     start = _find("ray._private.services", "start_api_server")
-    with tempfile.TemporaryDirectory(prefix="ray_wds-") as home:
+    with Scratch.new() as home:
         Path(home, "ray_bootstrap_config.yaml").write_text("{}\n")
         user_base = os.environ.get("PYTHONUSERBASE", os.path.expanduser("~/.local"))
 
@@ -88,11 +104,97 @@ def without_cloud_lookup() -> Iterator[None]:
             with environment(HOME=home, PYTHONUSERBASE=user_base):
                 return start(*arguments, **options)
 
-        services.start_api_server = start_in_temporary_home  # type: ignore[attr-defined]
+        with _replaced("ray._private.services", "start_api_server", start_in_temporary_home):
+            yield
+
+
+@contextlib.contextmanager
+def our_sigterm_handler_kept() -> Iterator[None]:
+    """Keep `ray.init` and `ray.shutdown` from taking over SIGTERM."""
+    try:
+        with _replaced("ray._private.utils", "set_sigterm_handler", lambda _: None):
+            yield
+    finally:
+        sigterm.reinstall_handler()
+
+
+def shut_down_started_ray() -> None:
+    """Call `ray.shutdown` for a Ray whose processes have SIGTERM blocked.
+
+    Ray would send each of its processes a SIGTERM, wait for it in vain, and leave their children.
+    """
+    import psutil  # Ray brings its own copy.
+
+    node = _find("ray._private.worker", "_global_node")
+    kill_all = node.kill_all_processes
+
+    def kill_at_once(**options: Any) -> None:
+        children = []
+        for info in (info for infos in node.all_processes.values() for info in infos):
+            with contextlib.suppress(psutil.Error):
+                children += psutil.Process(info.process.pid).children(recursive=True)
+        kill_all(**options | {"allow_graceful": False, "wait": True})
+        for child in children:
+            with contextlib.suppress(psutil.Error):
+                child.kill()
+
+    node.kill_all_processes = kill_at_once
+    ray.shutdown()
+
+
+@contextlib.contextmanager
+def sigterm_only_recorded() -> Iterator[None]:
+    """On a Ray worker, have Ray's handler record a SIGTERM instead of ending the process.
+
+    We cannot install a handler there, since Ray keeps the main thread.
+    """
+
+    def record(*_: Any, **__: Any) -> None:
+        sigterm.set_received()
+
+    with _replaced("ray._private.worker", "raise_sys_exit_with_custom_error_message", record):
+        # The worker of a Ray that a command started has the signal blocked.
+        mask = signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGTERM})
         try:
             yield
         finally:
-            services.start_api_server = start  # type: ignore[attr-defined]
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+            sigterm.set_received(False)
+
+
+def sweep_files_uploaded_by(upload: Callable[[str], None]) -> contextlib.AbstractContextManager:
+    """Have Tune's driver call `upload` with the local folder that it would copy to storage."""
+    return _replaced(
+        "ray.train._internal.storage",
+        "_upload_to_fs_path",
+        lambda local_path, **_: upload(local_path),
+    )
+
+
+class JobStore:
+    """This job's part of the cluster's key-value store."""
+
+    ERRORS = (ray.exceptions.RayError, OSError)  # when the store cannot be reached
+
+    def __init__(self) -> None:
+        self._namespace = "ray_wds"
+        self._prefix = f"{ray.get_runtime_context().get_job_id()}/"
+
+    def get(self, key: str) -> bytes | None:
+        return self._call("get", key)
+
+    def put(self, key: str, value: bytes) -> None:
+        self._call("put", key, value)
+
+    def delete(self, key: str) -> None:
+        self._call("del", key)
+
+    def keys(self, prefix: str) -> list[str]:
+        return [key.decode().removeprefix(self._prefix) for key in self._call("list", prefix)]
+
+    def _call(self, verb: str, key: str, *value: bytes) -> Any:
+        function = _find("ray.experimental.internal_kv", f"_internal_kv_{verb}")
+        return function(self._prefix + key, *value, namespace=self._namespace)
 
 
 def snapshot_folders(snapshot: bytes) -> list[str] | None:

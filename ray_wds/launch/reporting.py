@@ -3,9 +3,7 @@
 import contextlib
 import logging
 import os
-import shutil
 import sys
-import tempfile
 import threading
 import weakref
 from collections.abc import Iterator, Mapping
@@ -13,6 +11,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ray_wds.base.errors import ConfigError
+from ray_wds.base.scratch import Scratch
 
 log = logging.getLogger(__name__)
 
@@ -33,7 +32,7 @@ class _WorkerState:
     """What this process remembers between calls of the functions below."""
 
     trial_scratch: str | None = None  # the folder for temporary files, while a trial runs here
-    pending_checkpoint: str | None = None  # rank 0's checkpoint folder, until it is reported
+    pending_checkpoint: Scratch | None = None  # holds rank 0's checkpoint until it is reported
 
 
 _worker = _WorkerState()
@@ -81,14 +80,16 @@ def distributed_checkpoint_dir(step: int, disable: bool = False) -> Iterator[str
     _require_worker("distributed_checkpoint_dir")
     import ray.train
 
-    folder = tempfile.mkdtemp(prefix=f"ray_wds-step{step}-", dir=_worker.trial_scratch)
+    scratch = Scratch.new(_worker.trial_scratch)
+    folder = _checkpoint_in(scratch)
     try:
+        os.mkdir(folder)
         yield folder
         if not disable and ray.train.get_context().get_world_rank() == 0 and os.listdir(folder):
-            _keep_for_next_report(folder, step)
+            _keep_for_next_report(scratch, step)
     finally:
-        if _worker.pending_checkpoint != folder:
-            shutil.rmtree(folder, ignore_errors=True)
+        if _worker.pending_checkpoint is not scratch:
+            scratch.remove()
 
 
 def trial_scratch() -> str | None:
@@ -106,10 +107,10 @@ def set_trial_scratch(folder: str | None) -> None:
 def checkpoint_to_report(given: Any) -> Iterator[Any]:
     """Yield the checkpoint that a report should carry: the given one, or the pending one.
 
-    The pending checkpoint's folder is removed once the block has succeeded.
+    The pending checkpoint's folder is removed after the block.
     """
-    folder = _worker.pending_checkpoint
-    if folder is None:
+    scratch = _worker.pending_checkpoint
+    if scratch is None:
         yield given
         return
     if given is not None:
@@ -120,8 +121,8 @@ def checkpoint_to_report(given: Any) -> Iterator[Any]:
     from ray.train import Checkpoint
 
     _worker.pending_checkpoint = None
-    yield Checkpoint.from_directory(folder)
-    shutil.rmtree(folder, ignore_errors=True)
+    with scratch:
+        yield Checkpoint.from_directory(_checkpoint_in(scratch))
 
 
 def in_ray_worker() -> bool:
@@ -150,11 +151,15 @@ def _require_worker(name: str) -> None:
         )
 
 
-def _keep_for_next_report(folder: str, step: int) -> None:
+def _checkpoint_in(scratch: Scratch) -> str:
+    return f"{scratch.path}/checkpoint"
+
+
+def _keep_for_next_report(scratch: Scratch, step: int) -> None:
     if _worker.pending_checkpoint:
         log.warning("The checkpoint of step %s replaces one that was never reported.", step)
-        shutil.rmtree(_worker.pending_checkpoint, ignore_errors=True)
-    _worker.pending_checkpoint = folder
+        _worker.pending_checkpoint.remove()
+    _worker.pending_checkpoint = scratch
     if not is_distributed_trainable():  # A trial stores a checkpoint that is left at its end.
         _warn_at_thread_end()
 
@@ -173,7 +178,8 @@ def _warn_at_thread_end() -> None:
 def _warn_if_unreported(worker_pid: int) -> None:
     # A forked child also finalizes the locals of its parent's other threads, and must not warn.
     if _worker.pending_checkpoint and os.getpid() == worker_pid:
+        _worker.pending_checkpoint.keep()
         log.warning(
             "A checkpoint was written but never reported. It is still in %s.",
-            _worker.pending_checkpoint,
+            _checkpoint_in(_worker.pending_checkpoint),
         )

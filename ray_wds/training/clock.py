@@ -1,7 +1,7 @@
 """Lets the ranks agree on things that depend on time, without a sync on every step.
 
 About once a second, at a step fixed in advance, the ranks meet. Rank 0's clock then decides what
-is due and when they next meet.
+is due and when they next meet. A SIGTERM to any rank is passed on there too.
 """
 
 import math
@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import torch
 
+from ray_wds.base import sigterm
 from ray_wds.training.group import Group
 
 _MEET_EVERY_S = 1.0
@@ -21,15 +22,16 @@ class Due(NamedTuple):
 
     checkpoint: bool
     log: bool
+    stop: bool
 
 
 class SharedClock:
-    """Rank 0's clock, which all ranks read together at `next_step`."""
+    """Rank 0's clock, which all ranks read together at agreed steps."""
 
     def __init__(
         self, group: Group, step: int, *, checkpoint_every_s: float | None, log_every_s: float
     ) -> None:
-        self.next_step = step + 1
+        self._next_step = step + 1
         self._group = group
         self._checkpoint_every_s = checkpoint_every_s or math.inf
         self._log_every_s = log_every_s
@@ -37,29 +39,36 @@ class SharedClock:
         self._stride = 1
         self._last_meeting = self._last_checkpoint = self._last_log = time.monotonic()
 
+    def is_meeting(self, step: int) -> bool:
+        """Tell whether the ranks meet at this step. A lone rank heeds SIGTERM without waiting."""
+        return step >= self._next_step or (self._group.size == 1 and sigterm.received())
+
     def meet(self, step: int, loss_sum: torch.Tensor) -> Due:
         """Agree on what is due. A non-finite loss on any rank forces a log step, which raises."""
         now = time.monotonic()
         proposal = [0.0, 0.0, 0.0]  # the other ranks add nothing, so the sums are rank 0's
         if self._group.rank == 0:
             proposal = [
-                self._next_stride(now),
+                next_stride(self._stride, now - self._last_meeting, self._period_s),
                 now - self._last_checkpoint >= self._checkpoint_every_s,
                 now - self._last_log >= self._log_every_s,
             ]
-        loss, stride, checkpoint, log = self._group.totals(loss_sum.reshape(1), *proposal)
+        totals = self._group.totals(loss_sum.reshape(1), *proposal, sigterm.received())
+        loss, stride, checkpoint, log, stop = totals
         self._stride = int(stride)
-        self.next_step = step + self._stride
+        self._next_step = step + self._stride
         self._last_meeting = now
         if log:
             self._last_log = now
-        return Due(checkpoint=bool(checkpoint), log=bool(log) or not math.isfinite(loss))
+        return Due(
+            checkpoint=bool(checkpoint), log=bool(log) or not math.isfinite(loss), stop=bool(stop)
+        )
 
     def note_checkpoint(self) -> None:
         self._last_checkpoint = time.monotonic()
 
-    def _next_stride(self, now: float) -> int:
-        """Return the steps that fit into one period, growing by at most four times."""
-        seconds = max(now - self._last_meeting, 1e-6)
-        fitting = int(self._stride * self._period_s / seconds)
-        return max(1, min(fitting, 4 * self._stride, _LONGEST_STRIDE))
+
+def next_stride(stride: int, seconds: float, period_s: float = _MEET_EVERY_S) -> int:
+    """Return the steps that fit into a period if `stride` took `seconds`, at most four times it."""
+    fitting = int(stride * period_s / max(seconds, 1e-6))
+    return max(1, min(fitting, 4 * stride, _LONGEST_STRIDE))

@@ -7,5 +7,9 @@ class CheckpointError(UserError, ValueError):
     """A checkpoint is missing, damaged, too new, or from another model or data set."""
 
 
+class PreemptedError(UserError, RuntimeError):
+    """Ray's workers stopped on SIGTERM. To Ray it is a failure, after which it may restart them."""
+
+
 # Their messages say it all, so the command line shows them without a traceback.
 USER_ERRORS = (UserError, FloatingPointError)

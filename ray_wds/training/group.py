@@ -30,6 +30,12 @@ class Group:
         extra = torch.tensor(numbers, dtype=torch.float64, device=self.device)
         return self.add_up(torch.cat([on_device, extra])).tolist()
 
+    def any(self, flag: bool) -> bool:
+        """Tell whether any rank's flag is set. This waits for the device."""
+        if self.size == 1:
+            return flag
+        return bool(self.add_up(torch.tensor([float(flag)], device=self.device)).item())
+
     def sum_by_name(self, numbers: dict[str, float]) -> dict[str, float]:
         """Sum numbers over the ranks, which need not all have the same names."""
         everyones = [numbers] * self.size

@@ -20,6 +20,7 @@ class Report:
     scored: bool  # whether this very step was validated
     stale: Metrics  # if not, the scores of the last step that was
     iteration: int  # the run's scheduled validations so far
+    stopping: bool  # whether the run stops here, on SIGTERM
     write: Callable[[str], None]  # writes the checkpoint file; for rank 0
 
 
@@ -43,6 +44,10 @@ class Host(ABC):
     @abstractmethod
     def log_folder(self) -> str:
         """Return a local folder whose files end up in the run's. Only rank 0 asks."""
+
+    @abstractmethod
+    def begin_training(self) -> None:
+        """Raise if checkpoints could not be stored. Every rank calls this before its first step."""
 
     @abstractmethod
     def report(self, report: Report) -> None:

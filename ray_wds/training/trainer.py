@@ -5,6 +5,7 @@ import logging
 import math
 from typing import Any
 
+from ray_wds.base import sigterm
 from ray_wds.training import assembly, loaders
 from ray_wds.training.clock import SharedClock
 from ray_wds.training.config import TrainConfig, plain_values
@@ -69,21 +70,24 @@ class Trainer:
         return out_of_steps or self.loader.epoch >= assembly.planned_epochs(self.config)
 
     def train(self) -> Metrics:
-        """Train to the end, and return the last metrics."""
-        if self.finished:
+        """Train to the end, and return the last metrics. SIGTERM raises `Preempted`."""
+        if self.finished and not self.progress.owes_validation:
             self._say(
                 f"This run has already finished, at step {self.progress.step:,}. "
                 "Raise epochs or max_steps to continue it."
             )
             if self._host_has_result and self.progress.is_scored:
                 return self.metrics
+        self.host.begin_training()
         with contextlib.ExitStack() as stack:
             stack.enter_context(self.trackers)
             for loader in (self.loader, self.val_loader):
                 if loader is not None:
                     stack.callback(loader.close)
+            self._stop_if_asked()
             self._start_trackers()
-            if self.finished:  # but the host lacks a validated result, so give it one
+            # A run that has finished gets here only if the host lacks a validated result.
+            if self.finished or self.progress.owes_validation:
                 self._report(validate=True)
             self.meter.restart_clock()
             while not self.finished:
@@ -111,44 +115,60 @@ class Trainer:
         at_an_end = self.loader.batch_info.is_last or self.finished
         validate = at_an_end or _is_multiple(step, config.val_every_steps)
         save = validate or _is_multiple(step, config.checkpoint_every_steps)
-        if step >= self.clock.next_step:
+        stop = False
+        if self.clock.is_meeting(step):
             due = self.clock.meet(step, self.meter.tally.loss_sum)
-            save |= self.host.preemption_is_near() or due.checkpoint
+            stop = due.stop
+            save |= stop or self.host.preemption_is_near() or due.checkpoint
             if due.log and not save:
                 self._log(self._gather(), say=True)
         if validate:
             self.progress.iteration += 1
         if save:
-            self._report(validate)
+            self._report(validate, stop)
 
-    def _report(self, validate: bool) -> None:
-        """Hand the host a checkpoint and its metrics."""
+    def _report(self, validate: bool, stop: bool = False) -> None:
+        """Hand the host a checkpoint and its metrics, and end the run there after a SIGTERM."""
         progress = self.progress
         metrics = self._gather()
         if not self.learner.is_finite():
             raise self._diverged("The weights are")
-        if validate or (self.host.ranks_trials and progress.lacks_fair_score):
-            self._validate()
+        if not stop and (validate or (self.host.ranks_trials and progress.lacks_fair_score)):
+            stop = not self._validate()
+        progress.owes_validation = validate and stop
         self.metrics = (metrics | progress.scores) if progress.is_scored else metrics
-        self._log(self.metrics, say=validate)
+        if not progress.owes_validation:  # Otherwise the resumed run logs this step.
+            self._log(self.metrics, say=validate)
         report = Report(
             metrics=dict(self.metrics),
             scored=progress.is_scored,
             stale={} if progress.is_scored else progress.scores,
             iteration=progress.iteration,
+            stopping=stop,
             write=self._write_checkpoint,
         )
         self.trackers.flush_files()
         self.host.report(report)
+        self._stop_if_asked()
         self.clock.note_checkpoint()
         self.meter.restart_clock()
 
-    def _validate(self) -> None:
-        learner, scores = self.learner, {}
+    def _stop_if_asked(self) -> None:
+        """Raise on all ranks if any has had a SIGTERM. Call it only with nothing left to save."""
+        if self.group.any(sigterm.received()):
+            raise sigterm.Preempted(self.progress.step)
+
+    def _validate(self) -> bool:
+        """Score this step, and return False if SIGTERM cut that short."""
+        learner = self.learner
+        scores: Metrics | None = {}
         if self.config.val_shards:
             scores = evaluate(learner.model, learner.objective, self.val_loader, self.group)
+        if scores is None:
+            return False
         self.progress.scores = scores
         self.progress.scored_step = self.progress.step
+        return True
 
     def _gather(self) -> Metrics:
         progress, running = self.progress, self.meter.gather()

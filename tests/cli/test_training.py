@@ -64,10 +64,9 @@ def test_the_flags_decide_what_is_reserved(
         mock.patch("ray.shutdown"),
         mock.patch("ray.train.torch.TorchTrainer", side_effect=WouldStart) as trainer,
         mock.patch("ray.tune.Tuner", side_effect=WouldStart) as tuner,
+        pytest.raises(WouldStart),
     ):
-        tuner.can_restore.return_value = False
-        with pytest.raises(WouldStart):
-            main([command, *words, *flags(images | place)])
+        main([command, *words, *flags(images | place)])
 
     if command == "train":
         scaling = trainer.call_args.kwargs["scaling_config"]

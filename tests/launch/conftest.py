@@ -25,3 +25,8 @@ def sweep(cluster, tmp_path):
         return analysis
 
     return run
+
+
+@pytest.fixture
+def config(images, tmp_path):
+    return images | {"storage_path": str(tmp_path), "name": "run"}

@@ -64,6 +64,39 @@ def test_the_snapshots_name():
     assert CHECKPOINT_MANAGER_SNAPSHOT_FILENAME == ray_private.SNAPSHOT_FILE
 
 
+def test_the_names_of_a_sweeps_files():
+    from ray.tune.execution.tune_controller import TuneController
+    from ray.tune.impl.tuner_internal import _TUNER_PKL
+    from ray.tune.search import BasicVariantGenerator
+
+    assert _TUNER_PKL == ray_private.TUNER_FILE
+    assert TuneController.CKPT_FILE_TMPL.startswith(ray_private.SWEEP_STATE_PREFIX)
+    assert f'"{ray_private.SWEEP_STATE_TRIALS}"' in inspect.getsource(TuneController.save_to_dir)
+    for saver in (BasicVariantGenerator, ray.tune.callback.CallbackList):
+        assert saver.CKPT_FILE_TMPL.startswith(ray_private.SWEEP_PICKLES)
+
+
+def test_tunes_copy_of_a_sweeps_files_reaches_our_function(tmp_path):
+    from ray.train._internal.storage import _FilesystemSyncer
+
+    copied = []
+    syncer = _FilesystemSyncer(storage_filesystem=None)
+    with ray_private.sweep_files_uploaded_by(copied.append):
+        syncer.sync_up(str(tmp_path), "elsewhere")
+        syncer.wait()
+    assert copied == [str(tmp_path)]
+
+
+def test_rays_sigterm_handlers_are_still_where_we_divert_them():
+    from ray._private import node, worker
+
+    main_loop = inspect.getsource(worker.Worker.main_loop)
+    assert "raise_sys_exit_with_custom_error_message(" in main_loop
+    for module in (node, worker):
+        assert "ray._private.utils.set_sigterm_handler(" in inspect.getsource(module)
+    assert "_global_node.kill_all_processes(" in inspect.getsource(worker)
+
+
 def test_the_cloud_lookup_is_still_where_we_switch_it_off():
     from ray._private import node
     from ray.dashboard.modules.usage_stats import usage_stats_head

@@ -1,6 +1,7 @@
 """Joins a Ray cluster, or starts one that stays on this machine, for the command line."""
 
 import contextlib
+import importlib
 import logging
 import math
 import os
@@ -9,10 +10,14 @@ import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from ray_wds.base import sigterm
+from ray_wds.base.environment import environment
 from ray_wds.base.errors import ConfigError
 from ray_wds.base.fork_pool import usable_cores
+from ray_wds.base.scratch import Scratch, remove_abandoned
 from ray_wds.launch.driver.cluster_options import ClusterOptions
 from ray_wds.training.config import TrainConfig
+from ray_wds.training.errors import USER_ERRORS
 from ray_wds.training.preflight import check_names, check_shards
 
 _LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
@@ -61,16 +66,23 @@ def cluster_for(
     local = address in (None, "", "local")
     if address and address.startswith("ray://"):
         raise ConfigError("Ray Client addresses cannot train. Use `ray job submit`, or HEAD:6379.")
-    check_names(config)
-    # On a cluster the samples are not counted here, since the workers share that scan.
-    check_shards(config, config.num_workers or 1, count=local)
+    with sigterm.nothing_to_save():
+        check_names(config)
+        # On a cluster the samples are not counted here, since the workers share that scan.
+        check_shards(config, config.num_workers or 1, count=local)
     _set_default_environment(local)
+    # Ray's native crash handler also takes SIGTERM, to dump the stack and abort. Ray reads this
+    # variable when it is imported, so its workers keep that handler.
+    with environment(RAY_DISABLE_FAILURE_SIGNAL_HANDLER="1"):
+        importlib.import_module("ray")
+    sigterm.raise_if_received()
 
     connection = _started_cluster(config) if local else _joined_cluster(address)
     with connection:
+        sigterm.raise_if_received()
         workers = _worker_settings(config, local, one_worker_by_default)
         if options.backend == "nccl" and not workers.use_gpu:
-            raise ConfigError("The nccl backend needs GPUs. Pass --use-gpu, or use gloo.")
+            raise ConfigError("The nccl backend needs workers with GPUs. Leave out --backend.")
         if local or not (options.wait_for_nodes or _has_autoscaler()):
             _check_capacity(workers)
         yield workers
@@ -87,31 +99,53 @@ def _started_cluster(config: TrainConfig) -> Iterator[None]:
     """Run Ray on this machine, with enough logical CPUs for the workers even on fewer cores."""
     import ray
 
-    from ray_wds.launch.ray_private import without_cloud_lookup
+    from ray_wds.launch import ray_private
 
     _keep_token_out_of_home()
     needed_cpus = (config.num_workers or 1) * _cpus_per_worker(config)
     cpus = max(usable_cores(), math.ceil(needed_cpus))
-    with without_cloud_lookup():
-        ray.init("local", num_cpus=cpus, include_dashboard=False, logging_level=logging.ERROR)
+    with ray_private.without_cloud_lookup():
+        # Ray's processes inherit the block. So a SIGTERM to all of a job's processes, as Slurm
+        # sends it, leaves Ray standing while the ranks checkpoint.
+        with sigterm.blocked(), ray_private.our_sigterm_handler_kept():
+            context = ray.init(
+                "local", num_cpus=cpus, include_dashboard=False, logging_level=logging.ERROR
+            )
+        session = Scratch(context.address_info["session_dir"])
+        remove_abandoned(os.path.dirname(session.path), prefix="session_")
+        logs_may_help = False
         try:
             yield
+        except Exception as error:
+            logs_may_help = not isinstance(error, USER_ERRORS)
+            raise
         finally:
-            ray.shutdown()
+            with ray_private.our_sigterm_handler_kept():
+                ray_private.shut_down_started_ray()
+            if not logs_may_help:  # Otherwise the next command removes them.
+                session.remove()
 
 
 @contextlib.contextmanager
 def _joined_cluster(address: str | None) -> Iterator[None]:
     import ray
 
+    from ray_wds.launch.ray_private import our_sigterm_handler_kept
+
     try:
-        ray.init(address, logging_level=logging.ERROR)
+        with sigterm.nothing_to_save(), our_sigterm_handler_kept():
+            ray.init(address, logging_level=logging.ERROR)
     except (ConnectionError, ValueError) as error:
-        raise ConfigError(f"Cannot join a Ray cluster at {address}: {error}") from None
+        cause = str(error).strip().partition("\n")[0].rstrip(".")
+        raise ConfigError(
+            f"Cannot join a Ray cluster at {address} ({cause}). Check the address, or pass "
+            "--address local to start Ray on this machine."
+        ) from None
     try:
         yield
     finally:
-        ray.shutdown()
+        with our_sigterm_handler_kept():
+            ray.shutdown()
 
 
 def _cpus_per_worker(config: TrainConfig) -> float:
@@ -163,7 +197,12 @@ def _check_capacity(workers: WorkerSettings) -> None:
         if needed <= available:
             continue
         has_no_gpu = resource == "GPU" and available == 0
-        advice = "Pass --no-use-gpu" if has_no_gpu else "Lower --num-workers"
+        if has_no_gpu:
+            advice = "Pass --no-use-gpu"
+        elif resource == "CPU" and workers.cpus_each > available:
+            advice = "Lower --num-cpus-per-worker"
+        else:
+            advice = "Lower --num-workers"
         if not workers.on_this_machine:
             advice += ", or pass --wait-for-nodes if it can grow"
         raise ConfigError(

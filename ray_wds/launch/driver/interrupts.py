@@ -1,11 +1,68 @@
-"""Makes Ctrl-C during a sweep both save the sweep and reach the command."""
+"""Makes Ctrl-C and SIGTERM both save the work under way and reach the command."""
 
 import contextlib
+import logging
 import signal
-from collections.abc import Iterator
+import threading
+from collections.abc import Callable, Iterator
 from typing import Any
 
+from ray_wds.base import sigterm
 from ray_wds.base.environment import environment
+from ray_wds.training.errors import USER_ERRORS
+
+log = logging.getLogger(__name__)
+
+_WIND_UP_S = 10  # for Ray Train to record the last checkpoint, once the workers have stopped
+
+
+@contextlib.contextmanager
+def stopping_workers_on_sigterm(
+    end_the_block: Callable[[threading.Event, bool], None],
+) -> Iterator[None]:
+    """On SIGTERM, have the workers checkpoint, then end the block and raise `Preempted`.
+
+    `end_the_block(done, were_training)` runs in another thread. `done` is set once it has ended.
+    """
+    from ray_wds.launch.hosts.stop_channel import StopChannel
+
+    channel = StopChannel()
+    done = threading.Event()
+
+    def watch() -> None:
+        if sigterm.wait(done):
+            log.warning("Got SIGTERM. Waiting for the workers to checkpoint.")
+            channel.ask_to_stop()
+            end_the_block(done, channel.wait_for_loops(done))
+
+    watcher = threading.Thread(target=watch, name="ray_wds-sigterm", daemon=True)
+    with channel.opened():
+        watcher.start()
+        try:
+            yield
+        except USER_ERRORS:  # The last checkpoint may have failed, which must be told.
+            raise
+        except BaseException:
+            if not sigterm.received():
+                raise
+        finally:
+            done.set()
+            watcher.join()
+    sigterm.raise_if_received()
+
+
+def end_job(done: threading.Event, were_training: bool) -> None:
+    """Leave `TorchTrainer.fit`, unless it returns by itself because its workers have stopped."""
+    if not done.wait(_WIND_UP_S if were_training else 0):
+        sigterm.interrupt()
+
+
+def end_sweep(done: threading.Event, _: bool) -> None:
+    """Have Tune save the sweep and stop, as soon as it has its handler for that."""
+    while not callable(signal.getsignal(signal.SIGUSR1)):
+        if done.wait(0.1):
+            return
+    signal.raise_signal(signal.SIGUSR1)
 
 
 @contextlib.contextmanager

@@ -1,18 +1,25 @@
 """Runs `train_loop` for the command line: under a TorchTrainer, or here under torchrun."""
 
+import contextlib
 import logging
 import os
-import tempfile
+import shlex
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from ray_wds.base import sigterm
 from ray_wds.base.errors import ConfigError
+from ray_wds.base.scratch import Scratch
 from ray_wds.launch.driver.cluster import WorkerSettings, cluster_for
 from ray_wds.launch.driver.cluster_options import ClusterOptions
+from ray_wds.launch.driver.failures import naming_a_full_disk
+from ray_wds.launch.driver.interrupts import end_job, stopping_workers_on_sigterm
+from ray_wds.launch.hosts.claim import claimed
 from ray_wds.launch.hosts.folders import Folder
 from ray_wds.launch.loop import train_here, train_loop
 from ray_wds.training.config import TrainConfig
-from ray_wds.training.errors import USER_ERRORS
+from ray_wds.training.errors import USER_ERRORS, PreemptedError
 
 
 @dataclass(frozen=True)
@@ -27,22 +34,39 @@ def under_torchrun() -> bool:
     return "RANK" in os.environ and "WORLD_SIZE" in os.environ
 
 
-def train(config: TrainConfig, options: ClusterOptions) -> RunResult | None:
-    """Train to the end. Under torchrun, only rank 0 gets the result."""
+def how_to_continue(config: TrainConfig) -> str:
+    """The command itself is not repeated, since its locations may hold secrets."""
+    return f"To continue, run the same command with --name {shlex.quote(str(config.name))}"
+
+
+def train(config: TrainConfig, options: ClusterOptions, way_on: str) -> RunResult | None:
+    """Train to the end. Under torchrun, only rank 0 gets the result, or logs `way_on`."""
     folder = Folder.at(config.storage_path) / str(config.name)
     if not under_torchrun():
         return _train_on_ray(config, folder, options)
     if options.address or options.max_failures:
         raise ConfigError(
-            "Under torchrun, --address and --max-failures do not apply; it has its own."
+            "--address and --max-failures are for Ray. Under torchrun, leave them out, and use "
+            "its --max-restarts."
         )
-    metrics = train_here(config, options.backend)
+    metrics = train_here(config, options.backend, way_on)
     if os.environ["RANK"] != "0":
         return None
     return RunResult(metrics, str(folder.latest_checkpoint()))
 
 
-def check_checkpoints(config: TrainConfig, folder: Folder) -> None:
+@contextlib.contextmanager
+def holding_run_folder(config: TrainConfig, folder: Folder) -> Iterator[None]:
+    """Hold a run's or a sweep's name, from before Ray starts until after it has ended."""
+    with contextlib.ExitStack() as stack:
+        with sigterm.nothing_to_save():
+            stack.enter_context(claimed(folder))
+            _check_checkpoints(config, folder)
+        with naming_a_full_disk(folder):
+            yield
+
+
+def _check_checkpoints(config: TrainConfig, folder: Folder) -> None:
     """Check that the checkpoint to start from is there, unless the run has one of its own."""
     start = config.resume_from or config.init_from
     if start and folder.latest_checkpoint() is None:
@@ -62,23 +86,48 @@ def quiet_train_loop(config: dict[str, Any]) -> dict[str, Any]:
     return train_loop(config)
 
 
-def _train_on_ray(config: TrainConfig, folder: Folder, options: ClusterOptions) -> RunResult:
-    check_checkpoints(config, folder)
-    with cluster_for(config, options) as workers, tempfile.TemporaryDirectory() as scratch:
-        import ray.train
+def command_is_stopping() -> bool:
+    """On a worker, tell whether the command has had a SIGTERM, and not only a rank."""
+    from ray_wds.launch.hosts.stop_channel import StopChannel
 
+    return StopChannel().stop_is_asked()
+
+
+def _worker_function(config: dict[str, Any]) -> None:
+    try:
+        quiet_train_loop(config)
+    except PreemptedError:
+        if not command_is_stopping():  # Ray may restart the workers, if --max-failures allows.
+            raise
+
+
+def _train_on_ray(config: TrainConfig, folder: Folder, options: ClusterOptions) -> RunResult:
+    with (
+        holding_run_folder(config, folder),
+        cluster_for(config, options) as workers,
+        Scratch.new() as scratch,
+    ):
         _drop_broken_snapshot(folder)
         trainer = _new_trainer(config, folder, options, workers, scratch)
-        try:
-            result = trainer.fit()
-        except ray.train.TrainingFailedError as error:
-            for failure in getattr(error, "worker_failures", {}).values():
-                if isinstance(failure, USER_ERRORS):
-                    raise failure from None
-            raise
-        except SystemExit:  # Ray Train turns Ctrl-C into this.
-            raise KeyboardInterrupt from None
+        with stopping_workers_on_sigterm(end_job):
+            result = _fit(trainer)
         return RunResult(result.metrics, str(Folder.at(result.checkpoint)))
+
+
+def _fit(trainer: Any) -> Any:
+    import ray.train
+
+    try:
+        return trainer.fit()
+    except ray.train.TrainingFailedError as error:
+        for failure in getattr(error, "worker_failures", {}).values():
+            if isinstance(failure, PreemptedError):
+                raise sigterm.Preempted from None
+            if isinstance(failure, USER_ERRORS):
+                raise failure from None
+        raise
+    except SystemExit:  # Ray Train turns Ctrl-C into this.
+        raise KeyboardInterrupt from None
 
 
 def _new_trainer(
@@ -101,7 +150,7 @@ def _new_trainer(
     if hasattr(ray.train, "LoggingConfig"):  # Older versions of Ray lack it.
         logging_options["logging_config"] = ray.train.LoggingConfig("CRITICAL")
     return TorchTrainer(
-        quiet_train_loop,
+        _worker_function,
         train_loop_config=config.to_dict(),
         torch_config=torch_config,
         scaling_config=ray.train.ScalingConfig(

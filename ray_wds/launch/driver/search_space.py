@@ -50,13 +50,26 @@ def parse_space(words: tuple[str, ...], config: TrainConfig) -> dict[str, Dimens
         key = key.replace("-", "_")
         if key not in kinds:
             raise unknown("config key", key, kinds)
+        if kinds[key] not in (int, float, str, bool):
+            raise ConfigError(f"{key} cannot be searched from the command line.")
         try:
             dimension = _parse_dimension(text, kinds[key])
         except (KeyError, ValueError):
-            raise ConfigError(f"Cannot read {word!r} as a search. Write {FORMS}.") from None
+            advice = _advice(text, kinds[key])
+            raise ConfigError(f"Cannot read {word!r} as a search. {advice}") from None
         values = [_checked_value(config, key, value) for value in dimension.values]
         space[key] = Dimension(dimension.form, values)
     return space
+
+
+def _advice(text: str, kind: type) -> str:
+    numbers = "whole numbers" if kind is int else "numbers"
+    if kind in (int, float) and ":" in text and not text.startswith("grid:"):
+        lowest = "0 < " if text.startswith("log:") else ""
+        return f"Write KEY=LOW:HIGH or KEY=log:LOW:HIGH, with {numbers} {lowest}LOW < HIGH."
+    if text and kind is not str:
+        return f"Its values must be {'true or false' if kind is bool else numbers}."
+    return f"Write {FORMS}."
 
 
 def _checked_value(config: TrainConfig, key: str, value: Any) -> Any:
@@ -66,8 +79,6 @@ def _checked_value(config: TrainConfig, key: str, value: Any) -> Any:
 
 
 def _parse_dimension(text: str, kind: Any) -> Dimension:
-    if kind not in (int, float, str, bool):
-        raise ValueError(kind)
     read: Any = _parse_bool if kind is bool else kind
     if text.startswith("grid:"):
         return Dimension("grid", [read(value) for value in text.removeprefix("grid:").split(",")])

@@ -4,19 +4,26 @@ import dataclasses
 import logging
 import math
 import os
+import threading
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal
 
 from ray_wds.base.environment import environment
 from ray_wds.base.errors import ConfigError, unknown
+from ray_wds.launch.driver import sweep_files
 from ray_wds.launch.driver.cluster import WorkerSettings, cluster_for
 from ray_wds.launch.driver.cluster_options import ClusterOptions
-from ray_wds.launch.driver.interrupts import reraising_ctrl_c
-from ray_wds.launch.driver.jobs import check_checkpoints, quiet_train_loop
+from ray_wds.launch.driver.interrupts import (
+    end_sweep,
+    reraising_ctrl_c,
+    stopping_workers_on_sigterm,
+)
+from ray_wds.launch.driver.jobs import command_is_stopping, holding_run_folder, quiet_train_loop
 from ray_wds.launch.driver.search_space import Dimension, parse_space
 from ray_wds.launch.hosts.folders import Folder
 from ray_wds.training.config import TrainConfig
+from ray_wds.training.errors import PreemptedError
 from ray_wds.training.preflight import check_names
 
 log = logging.getLogger(__name__)
@@ -59,13 +66,20 @@ class Sweep:
         """Run the sweep, or continue the one of this name. Return its trials, the best first."""
         space = self._checked_space()
         folder = Folder.at(self.config.storage_path) / str(self.config.name)
-        check_checkpoints(self.config, folder)
         os.environ.setdefault("TUNE_WARN_EXCESSIVE_EXPERIMENT_CHECKPOINT_SYNC_THRESHOLD_S", "0")
         largest_trial = self._largest_trial(space)
-        with cluster_for(largest_trial, self.cluster, one_worker_by_default=True) as workers:
+        with (
+            holding_run_folder(self.config, folder),
+            cluster_for(largest_trial, self.cluster, one_worker_by_default=True) as workers,
+        ):
             tuner = self._restored_or_new_tuner(workers, space, folder)
-            # The variable turns off Tune's banner, which points TensorBoard at a temporary folder.
-            with reraising_ctrl_c(), environment(RAY_AIR_NEW_OUTPUT="0"):
+            with (
+                stopping_workers_on_sigterm(end_sweep),
+                reraising_ctrl_c(),
+                sweep_files.storing_whole_files(folder),
+                # This turns off Tune's banner, which points TensorBoard at a temporary folder.
+                environment(RAY_AIR_NEW_OUTPUT="0"),
+            ):
                 results = tuner.fit()
             summaries = [self._summarize(result, space) for result in results if result.config]
         return sorted(summaries, key=self._best_first)
@@ -78,10 +92,14 @@ class Sweep:
         if self.metric not in _METRICS:
             raise unknown("metric", self.metric, _METRICS)
         if self.metric.startswith("val_") and not self.config.val_shards:
-            raise ConfigError(f"Ranking by {self.metric} needs --val-shards.")
+            raise ConfigError(
+                f"Ranking by {self.metric} needs --val-shards. Without them, pass "
+                "--metric train_loss."
+            )
         cannot_mutate = space.keys() - _PBT_KEYS
         if self.scheduler == "pbt" and (cannot_mutate or not space):
-            raise ConfigError(f"PBT searches only over {', '.join(_PBT_KEYS)}; give at least one.")
+            problem = f"cannot change {min(cannot_mutate)}" if space else "needs --search"
+            raise ConfigError(f"PBT {problem}. It searches only over {', '.join(_PBT_KEYS)}.")
         return space
 
     def _largest_trial(self, space: dict[str, Dimension]) -> TrainConfig:
@@ -107,7 +125,7 @@ class Sweep:
             num_cpus_per_worker=workers.cpus_each,
             backend=self.cluster.backend,
         )
-        if tune.Tuner.can_restore(folder.path, folder.filesystem):
+        if sweep_files.can_continue(folder):
             log.info("Continuing the sweep in %s, with the settings it began with.", folder)
             return tune.Tuner.restore(
                 folder.path, trainable, resume_errored=True, storage_filesystem=folder.filesystem
@@ -196,7 +214,13 @@ def _trial_function(locations: dict[str, Any]) -> Callable[[dict[str, Any]], Non
     # Tune continues a stored sweep only with a trainable of the same name, so keep this name.
     def trial(config: dict[str, Any]) -> None:
         logging.getLogger("ray_wds").setLevel(logging.WARNING)  # The driver logs the progress.
-        quiet_train_loop(locations | config)
+        try:
+            quiet_train_loop(locations | config)
+        except PreemptedError:
+            if not command_is_stopping():
+                raise
+            # The command ends this process. Tune must take the trial for neither done nor failed.
+            threading.Event().wait()
 
     return trial
 

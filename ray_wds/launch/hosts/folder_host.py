@@ -4,16 +4,17 @@ import contextlib
 import logging
 import os
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
-import torch.distributed as dist
 
+from ray_wds.base import full_disk
 from ray_wds.base.errors import ConfigError
 from ray_wds.launch.hosts.folders import Folder
 from ray_wds.training.errors import CheckpointError
+from ray_wds.training.group import Group
 from ray_wds.training.host import Host, Report
 from ray_wds.training.state.checkpoint import FILE_NAME, CheckpointFile
 
@@ -28,12 +29,27 @@ class FolderHost(Host):
         self.folder = folder
         self.shared_folder = os.path.dirname(folder.path) if folder.is_local else None
         self.device = device
-        self.is_rank_zero = not dist.is_initialized() or dist.get_rank() == 0
+        self._group = Group(device)
+        self.is_rank_zero = self._group.rank == 0
+        self._held = contextlib.ExitStack()  # until `close`
         self._scratch = scratch
         self._logs_to_upload = f"{scratch}/logs"
         self._uploaded: dict[Path, tuple[int, int]] = {}
         if device.type == "cuda" and not torch.cuda.is_available():
             raise ConfigError("GPUs were asked for, but torch finds no CUDA device on this worker.")
+
+    def open(self) -> None:
+        """Get the run's folder ready, before anything is read from it. Every rank calls this."""
+
+    def close(self) -> None:
+        with self._held:
+            self.upload_logs()
+
+    def wait_for_all_ranks(self) -> None:
+        self._group.any(False)
+
+    def begin_training(self) -> None:
+        self._group.from_first(self.folder.check_writable)
 
     def read_checkpoint(self, location: Any) -> CheckpointFile:
         return self._read_checkpoint_in(Folder.at(location), own=False, registered=False)
@@ -64,13 +80,33 @@ class FolderHost(Host):
         file = folder.checkpoint_file()
         return CheckpointFile(file.read(), str(file), own, registered)
 
+    def _publish(self, report: Report, name: str) -> Folder:
+        """Store the checkpoint in the run's folder. If that fails, every rank gets the error."""
+
+        def store() -> None:
+            self.upload_logs()
+            with self._staged(report.write) as staged:
+                self._check_name_is_ours()
+                self.folder.publish(f"{staged}/{FILE_NAME}", name)
+
+        self._group.from_first(store)
+        return self.folder / name
+
+    def _check_name_is_ours(self) -> None:
+        """Raise if another run has taken over the folder. Only rank 0 asks."""
+
     @contextlib.contextmanager
-    def _staged_checkpoint(self, report: Report) -> Iterator[str | None]:
-        """On rank 0, write the checkpoint to a temporary folder and yield that; else yield None."""
-        if not self.is_rank_zero:
-            yield None
-            return
-        self.upload_logs()
-        with tempfile.TemporaryDirectory(dir=self._scratch) as folder:
-            report.write(f"{folder}/{FILE_NAME}")
+    def _staged(self, write: Callable[[str], object]) -> Iterator[str]:
+        """Yield a temporary folder with the checkpoint file, which `write` writes to a path."""
+        with contextlib.ExitStack() as stack:
+            try:
+                folder = stack.enter_context(tempfile.TemporaryDirectory(dir=self._scratch))
+                write(f"{folder}/{FILE_NAME}")
+            except OSError as error:
+                if full_disk.is_full(error):
+                    raise CheckpointError(full_disk.temporary_folder_is_full()) from None
+                raise CheckpointError(
+                    f"Cannot write a checkpoint to the temporary folder {tempfile.gettempdir()}: "
+                    f"{error.strerror or error}. TMPDIR chooses another."
+                ) from None
             yield folder

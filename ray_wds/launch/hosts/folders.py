@@ -4,6 +4,7 @@ import contextlib
 import os
 import re
 import shutil
+import stat
 import uuid
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -12,6 +13,7 @@ from typing import Any
 
 import pyarrow.fs as pafs
 
+from ray_wds.base import full_disk
 from ray_wds.data.storage.locations import redact, scrub
 from ray_wds.data.storage.stores.base import PermanentError
 from ray_wds.data.storage.stores.object_store import open_filesystem
@@ -23,8 +25,15 @@ _CHECKPOINT_NAME = re.compile(r"checkpoint_(?P<number>\d+)(?P<unscored>_unscored
 _DRAFT_PREFIX = ".draft-"
 
 
-def checkpoint_name(step: int, scored: bool) -> str:
-    return f"checkpoint_{step:09d}" + ("" if scored else "_unscored")
+def checkpoint_name(number: int, scored: bool, digits: int = 9) -> str:
+    return f"checkpoint_{number:0{digits}d}" + ("" if scored else "_unscored")
+
+
+def checkpoint_order(name: str) -> tuple[int, bool]:
+    """Return a folder's number, and whether it was validated. Of two, that one is the later."""
+    match = _CHECKPOINT_NAME.fullmatch(name)
+    assert match is not None
+    return int(match["number"]), match["unscored"] is None
 
 
 @dataclass(frozen=True)
@@ -54,6 +63,14 @@ class Folder:
     def is_object_store(self) -> bool:
         return self.filesystem.type_name in ("s3", "gcs")
 
+    @property
+    def name(self) -> str:
+        return self.path.rpartition("/")[2]
+
+    @property
+    def parent(self) -> "Folder":
+        return Folder(self.filesystem, self.path.rpartition("/")[0])
+
     def __truediv__(self, name: str) -> "Folder":
         return Folder(self.filesystem, f"{self.path}/{name}")
 
@@ -63,16 +80,51 @@ class Folder:
         return self.path
 
     def is_file(self) -> bool:
-        with self._as_checkpoint_error("read"):
+        with self.as_checkpoint_error("read"):
             return bool(self.filesystem.get_file_info(self.path).is_file)
 
     def exists(self) -> bool:
-        with self._as_checkpoint_error("read"):
+        with self.as_checkpoint_error("read"):
             return bool(self.filesystem.get_file_info(self.path).type != pafs.FileType.NotFound)
 
     def read(self) -> bytes:
-        with self._as_checkpoint_error("read"), self.filesystem.open_input_file(self.path) as file:
+        with self.as_checkpoint_error("read"), self.filesystem.open_input_file(self.path) as file:
             return bytes(file.read())
+
+    def write(self, data: bytes) -> None:
+        """Write a small file in place."""
+        with self.parent.as_checkpoint_error("write to"):
+            self.parent.create()
+            with self.filesystem.open_output_stream(self.path, compression=None) as file:
+                file.write(data)
+
+    def check_writable(self) -> None:
+        if self.is_object_store:  # The probe stays, since a run may be allowed to write only.
+            (self / ".probe").write(b"probe")
+            return
+        probe = self / f"{_DRAFT_PREFIX}{uuid.uuid4().hex}"
+        try:
+            probe.write(b"probe")
+        finally:
+            with contextlib.suppress(OSError):
+                self.filesystem.delete_file(probe.path)
+
+    def remove(self) -> None:
+        """Remove this folder with all that it holds."""
+        with self.as_checkpoint_error("write to"):
+            try:
+                self.filesystem.delete_dir(self.path)
+            except OSError:  # Some S3 servers refuse the marker that pyarrow then writes.
+                if self.exists():
+                    raise
+
+    def modification_times(self, prefix: str = "") -> dict[str, float | None]:
+        """Return the entries whose names have a prefix, with their times if the store tells."""
+        return {
+            info.base_name: None if info.mtime_ns is None else info.mtime_ns / 1e9
+            for info in self._list()
+            if info.base_name.startswith(prefix)
+        }
 
     def checkpoint_file(self) -> "Folder":
         """Return the checkpoint file: this path, the file in this folder, or this run's latest."""
@@ -87,25 +139,21 @@ class Folder:
         )
 
     def latest_checkpoint(self) -> "Folder | None":
-        return next(self._complete_checkpoints(), None)
+        return next(self.checkpoints(), None)
 
     def publish(self, file: str, name: str) -> "Folder":
         """Store a checkpoint file atomically in the subfolder `name`, and return that folder."""
         target = self / name
-        with self._as_checkpoint_error("write to"):
-            if self.is_object_store:  # An object appears only once it is complete.
-                self._upload(file, (target / FILE_NAME).path)
-            else:
-                draft = self._write_draft(file)
-                self.filesystem.create_dir(target.path)
-                self.filesystem.move(draft, (target / FILE_NAME).path)
+        with self.as_checkpoint_error("write to"):
+            if not self.is_object_store:
+                self.remove_drafts()
+            self._store(file, target / FILE_NAME, may_move=True)
         return target
 
     def keep_latest(self, count: int) -> None:
         """Delete all complete checkpoints but the latest `count`."""
-        with self._as_checkpoint_error("write to"):
-            for old in list(self._complete_checkpoints())[count:]:
-                self.filesystem.delete_dir(old.path)
+        for old in list(self.checkpoints())[count:]:
+            old.remove()
 
     def upload_changed(self, local: str, uploaded: dict[Path, tuple[int, int]]) -> None:
         """Copy the new and changed files under `local` to this folder.
@@ -113,59 +161,72 @@ class Folder:
         `uploaded` holds each file's size and modification time at its last copy, and is updated.
         """
         for path in Path(local).rglob("*"):
-            if not path.is_file():
+            try:
+                status = path.stat()
+            except FileNotFoundError:  # Its writer has just renamed it.
                 continue
-            status = path.stat()
             version = (status.st_size, status.st_mtime_ns)
-            if uploaded.get(path) == version:
+            if not stat.S_ISREG(status.st_mode) or uploaded.get(path) == version:
                 continue
-            target = f"{self.path}/{path.relative_to(local)}"
-            with self._as_checkpoint_error("write to"):
-                if not self.is_object_store:
-                    self.filesystem.create_dir(os.path.dirname(target))
-                self._upload(str(path), target)
+            with self.as_checkpoint_error("write to"):
+                try:
+                    self._store(str(path), self / str(path.relative_to(local)))
+                except FileNotFoundError:
+                    if path.exists():
+                        raise
             uploaded[path] = version
 
-    def _write_draft(self, file: str) -> str:
-        """Bring a local file into this folder under a temporary name, and return its path."""
-        self.filesystem.create_dir(self.path)
-        for info in self._list():
-            if info.base_name.startswith(_DRAFT_PREFIX):  # A killed attempt left this draft.
-                self.filesystem.delete_file(info.path)
+    def checkpoints(self) -> Iterator["Folder"]:
+        """Yield the checkpoint folders that hold their file, the latest first."""
+        names = filter(_CHECKPOINT_NAME.fullmatch, self.modification_times())
+        for name in sorted(names, key=checkpoint_order, reverse=True):
+            if (self / name / FILE_NAME).is_file():
+                yield self / name
+
+    def _store(self, file: str, target: "Folder", may_move: bool = False) -> None:
+        """Bring a local file to a path below this folder, whole or not at all."""
+        if self.is_object_store:  # An object appears only once it is complete.
+            self._upload(file, target.path)
+            return
+        self.create()
         draft = f"{self.path}/{_DRAFT_PREFIX}{uuid.uuid4().hex}"
-        if self.is_local:
-            shutil.move(file, draft)
-            with open(draft, "rb") as written:
-                os.fsync(written.fileno())
-        else:
-            self._upload(file, draft)
-        return draft
+        try:
+            if self.is_local and may_move:
+                shutil.move(file, draft)
+                with open(draft, "rb") as written:
+                    os.fsync(written.fileno())
+            else:
+                self._upload(file, draft)
+            target.parent.create()
+            self.filesystem.move(draft, target.path)
+        except BaseException:
+            with contextlib.suppress(OSError):
+                self.filesystem.delete_file(draft)
+            raise
+
+    def remove_drafts(self) -> None:
+        """Remove the drafts that a killed attempt left."""
+        for name in self.modification_times(_DRAFT_PREFIX):
+            self.filesystem.delete_file((self / name).path)
+
+    def create(self) -> None:
+        if not self.is_object_store:  # It has no folders.
+            self.filesystem.create_dir(self.path)
 
     def _upload(self, file: str, target: str) -> None:
         pafs.copy_files(file, target, pafs.LocalFileSystem(), self.filesystem)
 
-    def _complete_checkpoints(self) -> Iterator["Folder"]:
-        """Yield the checkpoint folders that hold their file, the latest first."""
-        matches = [_CHECKPOINT_NAME.fullmatch(info.base_name) for info in self._list()]
-        for match in sorted(filter(None, matches), key=_order_written, reverse=True):
-            folder = self / match.group()
-            if (folder / FILE_NAME).is_file():
-                yield folder
-
     def _list(self) -> list[Any]:
-        with self._as_checkpoint_error("read"):
+        with self.as_checkpoint_error("read"):
             selector = pafs.FileSelector(self.path, allow_not_found=True)
             return list(self.filesystem.get_file_info(selector))
 
     @contextlib.contextmanager
-    def _as_checkpoint_error(self, verb: str) -> Iterator[None]:
+    def as_checkpoint_error(self, verb: str) -> Iterator[None]:
         try:
             yield
         except OSError as error:
-            raise CheckpointError(f"Cannot {verb} {self}: {error}") from None
-
-
-def _order_written(name: re.Match[str]) -> tuple[int, bool]:
-    """Order checkpoints by number. Of two at the same step, the validated one is the later."""
-    is_scored = name["unscored"] is None
-    return int(name["number"]), is_scored
+            if full_disk.is_full(error):
+                raise CheckpointError(full_disk.storage_is_full(self)) from None
+            cause = os.strerror(error.errno) if error.errno else str(error).rstrip(".")
+            raise CheckpointError(f"Cannot {verb} {self}: {cause}.") from None

@@ -8,12 +8,16 @@ import torch
 import torch.distributed as dist
 
 from ray_wds.base.errors import ConfigError
+from ray_wds.base.sigterm import Preempted
+from ray_wds.launch.hosts.claim import claimed
 from ray_wds.launch.hosts.folder_host import FolderHost
 from ray_wds.launch.hosts.folders import Folder, checkpoint_name
+from ray_wds.launch.hosts.lease import Lease
 from ray_wds.launch.hosts.names import DEFAULT_STORAGE, new_run_name
 from ray_wds.training.config import TrainConfig
+from ray_wds.training.errors import CheckpointError
 from ray_wds.training.host import Report
-from ray_wds.training.state.checkpoint import FILE_NAME, CheckpointFile
+from ray_wds.training.state.checkpoint import CheckpointFile
 
 
 class PlainHost(FolderHost):
@@ -25,6 +29,14 @@ class PlainHost(FolderHost):
         super().__init__(name, storage / name, device, scratch)
         self.shared_folder = os.curdir  # where MLflow's own tools look
         self._keep_checkpoints = config.keep_checkpoints
+        self._lease: Lease | None = None
+        self._why_unwritable: CheckpointError | None = None
+
+    def open(self) -> None:
+        self._group.from_first(self._claim_name)
+
+    def begin_training(self) -> None:
+        self._group.from_first(self._check_writable)
 
     def own_checkpoint(self) -> CheckpointFile | None:
         latest = self.folder.latest_checkpoint()
@@ -34,13 +46,25 @@ class PlainHost(FolderHost):
         return self._read_checkpoint_in(latest, own=True, registered=True)
 
     def report(self, report: Report) -> None:
-        with self._staged_checkpoint(report) as staged:
-            if staged is None:
-                return
-            name = checkpoint_name(report.metrics["step"], report.scored)
-            self.folder.publish(f"{staged}/{FILE_NAME}", name)
-            if self._keep_checkpoints:
-                self.folder.keep_latest(self._keep_checkpoints)
+        self._publish(report, checkpoint_name(report.metrics["step"], report.scored))
+        if self.is_rank_zero and self._keep_checkpoints:
+            self.folder.keep_latest(self._keep_checkpoints)
+
+    def _claim_name(self) -> None:
+        try:
+            self._lease = self._held.enter_context(claimed(self.folder))
+        except CheckpointError as error:  # A run that has finished can do without writing.
+            self._why_unwritable = error
+
+    def _check_writable(self) -> None:
+        if self._why_unwritable is not None:
+            raise self._why_unwritable
+        if self._lease is None:  # Writing a lease has shown it already.
+            self.folder.check_writable()
+
+    def _check_name_is_ours(self) -> None:
+        if self._lease is not None:
+            self._lease.check()
 
 
 @contextlib.contextmanager
@@ -51,7 +75,12 @@ def plain_device(config: TrainConfig, backend: str | None) -> Iterator[torch.dev
         yield device
         return
     dist.init_process_group(backend or ("nccl" if device.type == "cuda" else "gloo"))
-    yield device
+    try:
+        yield device
+    except Preempted as stop:
+        if stop.step is not None:
+            dist.destroy_process_group()
+        raise
     # The barrier waits for rank 0, which may still be writing. It is not in a `finally` block,
     # because after a failure the other ranks may be gone.
     dist.barrier()

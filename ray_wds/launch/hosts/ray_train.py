@@ -7,8 +7,9 @@ import ray.train.torch
 
 from ray_wds.launch.hosts.folder_host import FolderHost
 from ray_wds.launch.hosts.folders import Folder, checkpoint_name
+from ray_wds.launch.hosts.stop_channel import StopChannel
 from ray_wds.training.host import Report
-from ray_wds.training.state.checkpoint import FILE_NAME, CheckpointFile
+from ray_wds.training.state.checkpoint import CheckpointFile
 
 
 class TrainHost(FolderHost):
@@ -22,6 +23,11 @@ class TrainHost(FolderHost):
         super().__init__(context.get_experiment_name(), folder, device, scratch)
         self._last_preemption_info: Any = None
 
+    def begin_training(self) -> None:
+        super().begin_training()
+        if self.is_rank_zero:
+            self._held.enter_context(StopChannel().listening(self.name))
+
     def own_checkpoint(self) -> CheckpointFile | None:
         # The folder decides, since Ray does not know of a checkpoint that was written without Ray
         # or just before a kill.
@@ -33,19 +39,18 @@ class TrainHost(FolderHost):
         return self._read_checkpoint_in(latest, own=True, registered=registered)
 
     def report(self, report: Report) -> None:
-        def publish(checkpoint: ray.train.Checkpoint, name: str) -> ray.train.Checkpoint:
-            # Ray's own copy could leave half a file, which would look like the latest checkpoint.
-            folder = self.folder.publish(f"{checkpoint.path}/{FILE_NAME}", name)
-            return ray.train.Checkpoint(folder.path, folder.filesystem)
-
+        # We store the checkpoint before Ray hears of it. Ray's own copy could leave half a file,
+        # and after a SIGTERM its processes may be gone.
+        name = checkpoint_name(report.metrics["step"], report.scored)
+        folder = self._publish(report, name)
+        stored = ray.train.Checkpoint(folder.path, folder.filesystem)
         # Stale scores are left out, so that this checkpoint cannot be taken for the best.
-        with self._staged_checkpoint(report) as staged:
-            ray.train.report(
-                report.metrics,
-                checkpoint=ray.train.Checkpoint.from_directory(staged) if staged else None,
-                checkpoint_dir_name=checkpoint_name(report.metrics["step"], report.scored),
-                checkpoint_upload_fn=publish,
-            )
+        ray.train.report(
+            report.metrics,
+            checkpoint=stored if self.is_rank_zero else None,
+            checkpoint_dir_name=name,
+            checkpoint_upload_mode=ray.train.CheckpointUploadMode.NO_UPLOAD,
+        )
 
     def preemption_is_near(self) -> bool:
         if not hasattr(ray.train, "get_preemption_info"):  # Older versions of Ray lack it.

@@ -1,38 +1,148 @@
 """The host for a Tune trial's worker."""
 
+import logging
+from pathlib import Path
+from typing import Any, NamedTuple
+
 import ray.train
 import ray.train.torch
 
 from ray_wds.launch.hosts.folder_host import FolderHost
-from ray_wds.launch.hosts.folders import Folder
+from ray_wds.launch.hosts.folders import Folder, checkpoint_name, checkpoint_order
+from ray_wds.launch.hosts.forgotten import forgotten_checkpoints
+from ray_wds.launch.hosts.stop_channel import StopChannel
 from ray_wds.launch.tune.session import current_session
-from ray_wds.training.host import Report
-from ray_wds.training.state.checkpoint import CheckpointFile
+from ray_wds.training.config import TrainConfig
+from ray_wds.training.errors import CheckpointError
+from ray_wds.training.host import Metrics, Report
+from ray_wds.training.state.checkpoint import FILE_NAME, CheckpointFile
+
+log = logging.getLogger(__name__)
+
+_TUNE_DIGITS = 6  # of the number in a checkpoint folder's name
+
+
+class _Result(NamedTuple):
+    """What Tune is told with a checkpoint."""
+
+    metrics: Metrics
+    stale: Metrics
+    iteration: int
 
 
 class TrialHost(FolderHost):
-    """The host under the Tune adapter. Tune stores the checkpoints and picks the one to resume."""
+    """The host under the Tune adapter. Tune stores the checkpoints and picks the one to resume.
+
+    The exception is an unvalidated checkpoint on SIGTERM. It goes straight into the trial's
+    folder, since Tune takes no report without a score and may be ending too.
+    """
 
     ranks_trials = True
 
-    def __init__(self, scratch: str) -> None:
+    def __init__(self, config: TrainConfig, scratch: str) -> None:
         self._session = current_session()
         trial = self._session.trial
         folder = Folder(trial.storage.storage_filesystem, trial.storage.trial_fs_path)
         super().__init__(trial.name, folder, ray.train.torch.get_device(), scratch)
         # PBT may give this trial another's checkpoint, but its trackers must keep their own run.
         self.run_id = trial.id
+        self._config = config
+        self._unreported: Folder | None = None  # an earlier SIGTERM's checkpoint; on rank 0
+
+    def open(self) -> None:
+        """Report again the checkpoints that Tune has forgotten, so that it ranks them."""
+        forgotten: list[tuple[Folder, _Result]] = []
+
+        def find() -> int:
+            forgotten.extend(self._find_forgotten())
+            return len(forgotten)
+
+        for index in range(self._group.from_first(find)):
+            if self.is_rank_zero:
+                self._report_again(*forgotten[index])
+            else:
+                self._session.report({})
+
+    def begin_training(self) -> None:
+        super().begin_training()
+        if self.is_rank_zero:
+            self._held.enter_context(StopChannel().listening(self._session.trial.id))
 
     def own_checkpoint(self) -> CheckpointFile | None:
-        restored = self._session.checkpoint
-        if restored is None:
+        start = self._unreported or self._session.checkpoint
+        if start is None:
             return None
-        return self._read_checkpoint_in(Folder.at(restored), own=True, registered=False)
+        return self._read_checkpoint_in(Folder.at(start), own=True, registered=False)
 
     def report(self, report: Report) -> None:
+        if report.stopping and not report.scored:
+            name = checkpoint_name(self._session.next_checkpoint_number, False, _TUNE_DIGITS)
+            stored = self._publish(report, name)
+            if self._unreported not in (None, stored):
+                self._remove_unreported()
+            return
+        if not self.is_rank_zero:
+            self._session.report({})
+            return
+        self.upload_logs()
+        try:
+            with self._staged(report.write) as staged:
+                self._tell_tune(_Result(report.metrics, report.stale, report.iteration), staged)
+        except SystemExit:  # Tune has stored the checkpoint, and stops or pauses the trial.
+            self._remove_unreported()
+            raise
+        self._remove_unreported()
+
+    def _remove_unreported(self) -> None:
+        if self._unreported is not None:
+            self._unreported.remove()
+            self._unreported = None
+
+    def _tell_tune(self, result: _Result, staged: str) -> None:
         # Only validations count as iterations, so that mid-epoch checkpoints do not use up the
         # budget that a scheduler gives the trial.
-        metrics = report.metrics | report.stale | {"training_iteration": report.iteration}
-        with self._staged_checkpoint(report) as staged:
-            checkpoint = ray.train.Checkpoint.from_directory(staged) if staged else None
-            self._session.report(metrics, checkpoint, stale=tuple(report.stale))
+        metrics = result.metrics | result.stale | {"training_iteration": result.iteration}
+        checkpoint = ray.train.Checkpoint.from_directory(staged)
+        self._session.report(metrics, checkpoint, stale=tuple(result.stale))
+
+    def _find_forgotten(self) -> list[tuple[Folder, _Result]]:
+        """Return what to report again, and note a SIGTERM's checkpoint if it is the last."""
+        session = self._session
+        found = forgotten_checkpoints(
+            self.folder,
+            first_number=session.next_checkpoint_number,
+            handed=session.checkpoint,
+            trial_id=session.trial.id,
+            config=self._config,
+        )
+        sound = []
+        for folder in found:
+            file = self._read_checkpoint_in(folder, own=True, registered=False)
+            try:
+                sound.append((folder, _result_in(file.parts())))
+            except CheckpointError:  # Tune's copy is not atomic, so a kill can leave half a file.
+                log.warning("%s is incomplete, and is passed over.", folder)
+        if sound and _is_unreported(sound[-1][0]):
+            self._unreported = sound[-1][0]
+        for folder in self.folder.checkpoints():
+            if _is_unreported(folder) and folder != self._unreported:
+                folder.remove()
+        return [(folder, result) for folder, result in sound if not _is_unreported(folder)]
+
+    def _report_again(self, folder: Folder, result: _Result) -> None:
+        data = (folder / FILE_NAME).read()
+        with self._staged(lambda path: Path(path).write_bytes(data)) as staged:
+            self._tell_tune(result, staged)
+        if Folder.at(self._session.checkpoint).name != folder.name:  # Tune leaves no gaps.
+            folder.remove()
+
+
+def _is_unreported(folder: Folder) -> bool:
+    _, has_tunes_name = checkpoint_order(folder.name)
+    return not has_tunes_name
+
+
+def _result_in(parts: dict[str, Any]) -> _Result:
+    progress = parts["progress"]
+    is_scored = progress["scored_step"] == progress["step"]
+    return _Result(parts["metrics"], {} if is_scored else progress["scores"], progress["iteration"])

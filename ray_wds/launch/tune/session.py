@@ -43,6 +43,7 @@ class Session:
         self.trial = trial
         self.checkpoint = checkpoint  # the one to resume from, and later the last one reported
         self.scratch = scratch
+        self.next_checkpoint_number = trial.storage.current_checkpoint_index + 1  # Tune's
         self.events: queue.SimpleQueue[Event] = queue.SimpleQueue()
         self.replies: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self._rank_info = rank_info
@@ -65,6 +66,7 @@ class Session:
             stored = self._post_and_wait("report", kept_metrics, folder, stale)
             if stored is not None:
                 self.checkpoint = stored
+                self.next_checkpoint_number += 1
         if folder and delete_local_checkpoint_after_upload:
             shutil.rmtree(folder, ignore_errors=True)
 

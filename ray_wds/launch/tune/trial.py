@@ -13,6 +13,7 @@ from ray import cloudpickle, tune
 
 from ray_wds.base.environment import environment
 from ray_wds.launch.ray_private import UnsupportedRay
+from ray_wds.launch.tune import trial_folder
 from ray_wds.launch.tune.messages import Event, TrialInfo, TrialSpec
 from ray_wds.launch.tune.worker_group import WorkerGroup
 
@@ -54,6 +55,12 @@ class TrialMixin:
         saved = super().save(*arguments, **options)  # type: ignore[misc]
         saved.metrics.update(dict.fromkeys(_process.stale, math.nan))
         return saved
+
+    def restore(self, saved: Any) -> None:
+        """Take a later checkpoint if the one that Tune remembers has been pruned since."""
+        if getattr(saved, "checkpoint", None) is not None:
+            saved.checkpoint = trial_folder.itself_or_successor(saved.checkpoint)
+        super().restore(saved)  # type: ignore[misc]
 
     def reset_config(self, new_config: dict[str, Any]) -> bool:
         """Give the workers time to stop. Tune would wait two seconds, then fail the next trial."""
@@ -142,7 +149,8 @@ def _report_the_end(returned: Any, folder: str | None, last_metrics: dict[str, A
 def _report(metrics: dict[str, Any], folder: str | None, stale: tuple[str, ...]) -> Any:
     """Report to Tune, and return the stored checkpoint if there was one."""
     _process.stale = stale
-    tune.report(metrics, checkpoint=tune.Checkpoint.from_directory(folder) if folder else None)
+    with trial_folder.removing_a_partial_copy(tune.get_context().get_storage()):
+        tune.report(metrics, checkpoint=tune.Checkpoint.from_directory(folder) if folder else None)
     return tune.get_checkpoint() if folder else None
 
 

@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any
 import ray
 from ray import cloudpickle
 
+from ray_wds.base.scratch import Scratch, remove_abandoned
 from ray_wds.launch import ray_private, reporting
 from ray_wds.launch.tune import files
 from ray_wds.launch.tune.messages import Event, Placement, RankInfo, Rendezvous, TrialSpec
@@ -37,6 +38,7 @@ class Worker:
     # `prepare` sets these for each trial.
     _rank_info: RankInfo
     _scratch: str
+    _scratch_owner: Scratch
     _restored_folder: str  # where this worker's copy of the checkpoint to resume from goes
     _checkpoint_is_sent: bool  # whether that copy comes from the trial's process
     # `start` sets these.
@@ -71,7 +73,9 @@ class Worker:
         # Importing torch is slow. Here all ranks do it at the same time, instead of rank 0 first.
         importlib.import_module("ray_wds.launch.tune.session")
 
+        remove_abandoned(os.path.dirname(scratch))
         os.makedirs(scratch, mode=0o700)
+        self._scratch_owner = Scratch(scratch)
         self._checkpoint_is_sent = files.is_local(checkpoint) and not os.path.isdir(checkpoint.path)
         return self._checkpoint_is_sent
 
@@ -141,7 +145,7 @@ class Worker:
         return True
 
     def remove_scratch(self) -> None:
-        shutil.rmtree(self._scratch, ignore_errors=True)
+        self._scratch_owner.remove()
 
     def _run(self, spec: TrialSpec) -> None:
         """Run the function to its end in this thread, and post how it ended."""

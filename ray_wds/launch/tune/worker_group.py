@@ -14,6 +14,7 @@ from ray.util.scheduling_strategies import (
     PlacementGroupSchedulingStrategy,
 )
 
+from ray_wds.base.scratch import PREFIX
 from ray_wds.launch.tune import files
 from ray_wds.launch.tune.lockstep import gather
 from ray_wds.launch.tune.messages import Event, Placement, RankInfo, Rendezvous, TrialSpec
@@ -49,7 +50,7 @@ class WorkerGroup:
         """Get every worker ready for a trial, and return the address of their store."""
         self._timeout_s = timeout_s
         self._scratch_folders = [
-            f"{placement.temp_folder}/ray_wds-{uuid.uuid4().hex}" for placement in self._placements
+            f"{placement.temp_folder}/{PREFIX}{uuid.uuid4().hex}" for placement in self._placements
         ]
         calls = [
             actor.prepare.remote(self._rank_infos[rank], checkpoint, self._scratch_folders[rank])

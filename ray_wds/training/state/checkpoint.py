@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from ray_wds.base.full_disk import os_error_behind
 from ray_wds.base.tensors import map_tensors
 from ray_wds.training.errors import CheckpointError
 
@@ -65,7 +66,12 @@ def write(path: str, states: dict[str, dict[str, Any]]) -> None:
     for state in states.values():
         for name, value in state.items():  # in place, which keeps a model's version marks
             state[name] = map_tensors(torch.Tensor.cpu, value)
-    torch.save({"format": FORMAT, **states}, path)
+    try:
+        # Given a path, torch reports a failed write without its cause.
+        with open(path, "wb") as file:
+            torch.save({"format": FORMAT, **states}, file)
+    except RuntimeError as error:
+        raise os_error_behind(error) or error from None
 
 
 def _verify_checksums(data: bytes) -> None:

@@ -22,6 +22,7 @@ class RunProgress:
     iteration: int = 0  # scheduled validations, which Tune's schedulers count
     scores: dict[str, Any] = field(default_factory=dict)  # of the latest validation
     scored_step: int = 0
+    owes_validation: bool = False  # whether SIGTERM cut this step's scheduled validation short
     run_id: str = field(default_factory=new_run_id)
 
     @property

@@ -1,0 +1,145 @@
+"""Holds a run's name where there are no file locks, as on an object store.
+
+The lease is one small file, which its holder keeps rewriting. Stores offer no conditional write
+through pyarrow, so a holder reads the file back: soon after taking it, before each renewal, and
+before each checkpoint.
+"""
+
+import contextlib
+import json
+import logging
+import os
+import threading
+import time
+import uuid
+from pathlib import Path
+from typing import Any
+
+from ray_wds.base.errors import ConfigError
+from ray_wds.launch.hosts.folders import Folder
+from ray_wds.training.errors import CheckpointError
+
+log = logging.getLogger(__name__)
+
+LEASE_S = 60.0  # A lease that was not renewed for this long is a dead run's.
+RENEW_EVERY_S = 5.0
+_SETTLE_S = 0.5  # for the write of a run that found the name free at the same moment
+_FILE_NAME = ".lease"
+_FILE_BYTES = 512  # always, so that of two writes at once the later covers the earlier
+
+
+def name_in_use(folder: Folder, holder: str) -> ConfigError:
+    return ConfigError(
+        f"Another run is using {folder} ({holder or 'just starting'}). Stop it first, or give this "
+        "run another name."
+    )
+
+
+class Lease:
+    """A file in the run's folder, which a thread renews for as long as the block lasts."""
+
+    def __init__(self, folder: Folder, holder: str) -> None:
+        self._folder = folder
+        self._file = folder / _FILE_NAME
+        self._identity = {
+            "token": uuid.uuid4().hex,
+            "holder": holder,
+            "pid": os.getpid(),
+            "pid_space": _pid_space(),
+        }
+        self._lost: ConfigError | None = None
+        self._released = threading.Event()
+        self._renewer = threading.Thread(target=self._keep, name="ray_wds-lease", daemon=True)
+
+    def __enter__(self) -> "Lease":
+        self._wait_until_free()
+        self._write(time.time())
+        time.sleep(_SETTLE_S)
+        self.check()
+        self._renewer.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._released.set()
+        self._renewer.join(RENEW_EVERY_S)  # A lease that cannot be released runs out by itself.
+
+    def check(self) -> None:
+        """Raise if another run has taken the name, as it can while this process is suspended."""
+        lease = self._read()
+        if lease is not None and lease.get("token") not in (None, self._identity["token"]):
+            self._lost = name_in_use(self._folder, lease["holder"])
+        if self._lost is not None:
+            raise self._lost
+
+    def _wait_until_free(self) -> None:
+        """Wait for another's lease to run out, and raise if it is renewed meanwhile."""
+        first = self._read()
+        if first is None or _is_free(first):
+            return
+        seconds = min(LEASE_S, first["time"] + LEASE_S - time.time())
+        log.warning(
+            "%s is leased to %s. If that run is dead, the name is free in %.0f s.",
+            self._folder,
+            first["holder"],
+            seconds,
+        )
+        deadline = time.monotonic() + seconds
+        while time.monotonic() < deadline:
+            time.sleep(RENEW_EVERY_S / 5)
+            lease = self._read()
+            if lease is None or _is_free(lease):
+                return
+            if lease["time"] != first["time"]:
+                raise name_in_use(self._folder, lease["holder"])
+
+    def _keep(self) -> None:
+        """Renew the lease until the block ends, and then release it."""
+        try:
+            while not self._released.wait(RENEW_EVERY_S):
+                with contextlib.suppress(CheckpointError):  # The store may be back next time.
+                    self.check()
+                    self._write(time.time())
+            with contextlib.suppress(CheckpointError):
+                self.check()
+                self._write(0)  # Deleting a folder's last file upsets some S3 servers.
+        except ConfigError as error:
+            log.warning("This run has lost its name. %s", error)
+
+    def _write(self, renewed_at: float) -> None:
+        content = json.dumps(self._identity | {"time": renewed_at})
+        self._file.write(content.encode().ljust(_FILE_BYTES))
+
+    def _read(self) -> dict[str, Any] | None:
+        if not self._file.is_file():
+            return None
+        try:
+            return json.loads(self._file.read())
+        except (CheckpointError, ValueError):  # It is being rewritten, or a kill cut it short.
+            written_at = self._folder.modification_times(_FILE_NAME).get(_FILE_NAME)
+            return {"holder": "another process", "time": written_at or 0}
+
+
+def _is_free(lease: dict[str, Any]) -> bool:
+    return time.time() - lease["time"] > LEASE_S or _has_ended_here(lease)
+
+
+def _pid_space() -> str | None:
+    """Name the running kernel and the container, within which a process ID means one process."""
+    try:
+        boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+        return f"{boot} {os.readlink('/proc/self/ns/pid')}"
+    except OSError:
+        return None
+
+
+def _has_ended_here(lease: dict[str, Any]) -> bool:
+    """Tell whether a lease belongs to a process of this machine that no longer exists."""
+    if _pid_space() is None or lease.get("pid_space") != _pid_space():
+        return False
+    try:
+        os.kill(lease["pid"], 0)
+    except ProcessLookupError:
+        return True
+    except PermissionError:  # It exists, and is another user's.
+        return False
+    return False
