@@ -69,7 +69,8 @@ def caught() -> Iterator[None]:
     try:
         yield
     finally:
-        signal.signal(signal.SIGTERM, previous)
+        if signal.getsignal(signal.SIGTERM) is _handle:  # One installed since then stays.
+            signal.signal(signal.SIGTERM, previous)
         was_received = _process.received
         _process.catching_pid = None
         _process.received = _process.raise_in_handler = False
@@ -135,7 +136,7 @@ def _is_catching() -> bool:
 
 
 def _handle(*_: Any) -> None:
-    if not _is_catching():  # A forked child has inherited this handler, and has no run to save.
+    if not _is_catching():  # As in a forked child, there is no run to save.
         signal.signal(signal.SIGTERM, _process.previous_handler)
         signal.raise_signal(signal.SIGTERM)
         return

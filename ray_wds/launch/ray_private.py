@@ -22,6 +22,7 @@ TUNER_FILE = "tuner.pkl"
 SWEEP_STATE_PREFIX = "experiment_state-"  # JSON
 SWEEP_STATE_TRIALS = "trial_data"  # its key for the list of trials
 SWEEP_PICKLES = (TUNER_FILE, "basic-variant-state-", "callback-states-")
+_EXIT_WAIT_S = 1
 
 
 class UnsupportedRay(RuntimeError):
@@ -137,6 +138,7 @@ def shut_down_started_ray() -> None:
         for child in children:
             with contextlib.suppress(psutil.Error):
                 child.kill()
+        psutil.wait_procs(children, timeout=_EXIT_WAIT_S)
 
     node.kill_all_processes = kill_at_once
     ray.shutdown()
@@ -195,6 +197,12 @@ class JobStore:
     def _call(self, verb: str, key: str, *value: bytes) -> Any:
         function = _find("ray.experimental.internal_kv", f"_internal_kv_{verb}")
         return function(self._prefix + key, *value, namespace=self._namespace)
+
+
+def worker_errors(failure: BaseException) -> list[BaseException]:
+    """Return what a failed TorchTrainer's workers raised. Ray 2.51 leaves each in a wrapper."""
+    errors = getattr(failure, "worker_failures", {}).values()
+    return [getattr(error, "_base_exc", error) for error in errors]
 
 
 def snapshot_folders(snapshot: bytes) -> list[str] | None:

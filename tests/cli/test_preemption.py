@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from ray_wds import train_loop
-from tests.support.preemption import HELD_LOSS, held_command, terminate_all
+from tests.support.preemption import HELD_LOSS, held_command, held_ranks, terminate_all
 from tests.support.processes import flags, is_alive, on_ranks, python, wait_until
 from tests.support.runs import assert_same_weights, checkpoints, load
 
@@ -57,13 +57,15 @@ def test_train_outlasts_a_sigterm_to_every_process_of_its_own_ray(images, tmp_pa
     assert_same_weights(folder, tmp_path / "runs/unbroken")
 
 
-def test_train_on_a_cluster_stops_when_one_rank_gets_sigterm(cluster, config, tmp_path):
-    config |= {"steps_per_epoch": 10**9, "num_workers": 2, "loss": HELD_LOSS}
+def test_a_ranks_sigterm_restarts_train_and_the_next_one_ends_it(cluster, config, tmp_path):
+    config |= {"steps_per_epoch": 10**9, "num_workers": 2, "max_failures": 1, "loss": HELD_LOSS}
     command = ["-m", "ray_wds", "train", "--no-use-gpu", "--address", cluster.address]
     with held_command([*command, *flags(config)], tmp_path, ranks=2) as (process, ranks):
         os.kill(max(ranks), signal.SIGTERM)
+        wait_until(lambda: len(held_ranks()) == 4, timeout=200)
+        os.kill(min(set(held_ranks()) - set(ranks)), signal.SIGTERM)
         assert calm_ending(process).endswith("--name run")
-    assert len(checkpoints(tmp_path / "run")) == 1
+    assert load(tmp_path / "run")["metrics"]["step"] > 0
 
 
 def test_a_sweep_keeps_its_steps_through_sigterm_and_tunes_forgetting(cluster, config, tmp_path):

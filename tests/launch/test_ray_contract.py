@@ -64,6 +64,14 @@ def test_the_snapshots_name():
     assert CHECKPOINT_MANAGER_SNAPSHOT_FILENAME == ray_private.SNAPSHOT_FILE
 
 
+def test_a_workers_error_is_found_inside_rays_wrapper():
+    from ray.train.v2._internal.exceptions import UserExceptionWithTraceback
+
+    ours = ValueError()
+    failures = {0: ours, 1: UserExceptionWithTraceback(ours, "")}
+    assert ray_private.worker_errors(ray.train.WorkerGroupError("", failures)) == [ours, ours]
+
+
 def test_the_names_of_a_sweeps_files():
     from ray.tune.execution.tune_controller import TuneController
     from ray.tune.impl.tuner_internal import _TUNER_PKL

@@ -27,6 +27,10 @@ def loss_that_can_be_held(output, target):
 HELD_LOSS = f"{__name__}:loss_that_can_be_held"
 
 
+def held_ranks():
+    return [int(pid) for pid in os.listdir(Path.home() / "held")]
+
+
 @contextlib.contextmanager
 def held_command(arguments, folder, ranks):
     """Start Python, and yield the process and its ranks once they train with `HELD_LOSS`."""
@@ -42,10 +46,10 @@ def held_command(arguments, folder, ranks):
         process_group=0,
     )
     try:
-        wait_until(lambda: len(os.listdir(held)) >= ranks or process.poll() is not None, 200)
+        wait_until(lambda: len(held_ranks()) >= ranks or process.poll() is not None, 200)
         assert process.poll() is None, process.stdout.read()
         time.sleep(1)  # With several ranks, the first call is only DDP's warm-up.
-        yield process, [int(pid) for pid in os.listdir(held)]
+        yield process, held_ranks()
     finally:
         process.kill()
         held.rename(folder / f"held-{process.pid}")

@@ -7,6 +7,7 @@ import math
 import os
 import secrets
 import sys
+import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -124,6 +125,7 @@ def _started_cluster(config: TrainConfig) -> Iterator[None]:
                 ray_private.shut_down_started_ray()
             if not logs_may_help:  # Otherwise the next command removes them.
                 session.remove()
+            remove_abandoned(tempfile.gettempdir())  # These are the folders of stopped trials.
 
 
 @contextlib.contextmanager

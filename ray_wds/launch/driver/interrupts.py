@@ -18,6 +18,7 @@ _WIND_UP_S = 10  # for Ray Train to record the last checkpoint, once the workers
 
 @contextlib.contextmanager
 def stopping_workers_on_sigterm(
+    name: str,
     end_the_block: Callable[[threading.Event, bool], None],
 ) -> Iterator[None]:
     """On SIGTERM, have the workers checkpoint, then end the block and raise `Preempted`.
@@ -31,9 +32,9 @@ def stopping_workers_on_sigterm(
 
     def watch() -> None:
         if sigterm.wait(done):
-            log.warning("Got SIGTERM. Waiting for the workers to checkpoint.")
-            channel.ask_to_stop()
-            end_the_block(done, channel.wait_for_loops(done))
+            # The name is told now too, in case the scheduler kills this process before its end.
+            log.warning("Got SIGTERM. Waiting for the workers of %s to checkpoint.", name)
+            end_the_block(done, channel.stop_loops(done))
 
     watcher = threading.Thread(target=watch, name="ray_wds-sigterm", daemon=True)
     with channel.opened():

@@ -109,7 +109,7 @@ def _train_on_ray(config: TrainConfig, folder: Folder, options: ClusterOptions) 
     ):
         _drop_broken_snapshot(folder)
         trainer = _new_trainer(config, folder, options, workers, scratch)
-        with stopping_workers_on_sigterm(end_job):
+        with stopping_workers_on_sigterm(folder.name, end_job):
             result = _fit(trainer)
         return RunResult(result.metrics, str(Folder.at(result.checkpoint)))
 
@@ -117,10 +117,12 @@ def _train_on_ray(config: TrainConfig, folder: Folder, options: ClusterOptions) 
 def _fit(trainer: Any) -> Any:
     import ray.train
 
+    from ray_wds.launch.ray_private import worker_errors
+
     try:
         return trainer.fit()
     except ray.train.TrainingFailedError as error:
-        for failure in getattr(error, "worker_failures", {}).values():
+        for failure in worker_errors(error):
             if isinstance(failure, PreemptedError):
                 raise sigterm.Preempted from None
             if isinstance(failure, USER_ERRORS):

@@ -4,6 +4,7 @@ import dataclasses
 import logging
 import math
 import os
+import re
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -74,7 +75,7 @@ class Sweep:
         ):
             tuner = self._restored_or_new_tuner(workers, space, folder)
             with (
-                stopping_workers_on_sigterm(end_sweep),
+                stopping_workers_on_sigterm(folder.name, end_sweep),
                 reraising_ctrl_c(),
                 sweep_files.storing_whole_files(folder),
                 # This turns off Tune's banner, which points TensorBoard at a temporary folder.
@@ -99,7 +100,7 @@ class Sweep:
         cannot_mutate = space.keys() - _PBT_KEYS
         if self.scheduler == "pbt" and (cannot_mutate or not space):
             problem = f"cannot change {min(cannot_mutate)}" if space else "needs --search"
-            raise ConfigError(f"PBT {problem}. It searches only over {', '.join(_PBT_KEYS)}.")
+            raise ConfigError(f"PBT searches only over {', '.join(_PBT_KEYS)}, and {problem}.")
         return space
 
     def _largest_trial(self, space: dict[str, Dimension]) -> TrainConfig:
@@ -226,4 +227,5 @@ def _trial_function(locations: dict[str, Any]) -> Callable[[dict[str, Any]], Non
 
 
 def _last_line(text: str) -> str:
-    return text.strip().rpartition("\n")[2]
+    """Return a traceback's last line, without the class if the error is one of ours."""
+    return re.sub(r"^ray_wds\.[\w.]+: ", "", text.strip().rpartition("\n")[2])

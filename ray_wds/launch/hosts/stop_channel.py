@@ -33,17 +33,22 @@ class StopChannel:
             yield
         finally:
             # The request stays, since workers may still look at it. It is a few bytes.
-            if not self.stop_is_asked():
-                self._store.delete(_COMMAND)
+            if not sigterm.received():
+                with contextlib.suppress(*JobStore.ERRORS):
+                    self._store.delete(_COMMAND)
 
-    def ask_to_stop(self) -> None:
-        self._store.put(_COMMAND, _STOPPING)
+    def stop_loops(self, done: threading.Event) -> bool:
+        """Ask the loops to stop, wait for them or for `done`, and return whether any trained."""
+        try:
+            self._store.put(_COMMAND, _STOPPING)
+            return self._wait_for_loops(done)
+        except JobStore.ERRORS:  # The same signal has ended the cluster.
+            return False
 
     def stop_is_asked(self) -> bool:
         return self._store.get(_COMMAND) == _STOPPING
 
-    def wait_for_loops(self, done: threading.Event) -> bool:
-        """Wait for `done` or until no loop trains any more, and return whether any did."""
+    def _wait_for_loops(self, done: threading.Event) -> bool:
         first_seen: dict[tuple[str, bytes | None], float] = {}  # by key and number
         while not done.is_set():
             now = time.monotonic()
