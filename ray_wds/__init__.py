@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from ray_wds.data.source.data_source import DataSource
     from ray_wds.data.source.writing.writer import pack
     from ray_wds.launch.loop import train_loop
+    from ray_wds.launch.prediction import predict
     from ray_wds.launch.reporting import (
         distributed_checkpoint_dir,
         is_distributed_trainable,
@@ -43,6 +44,7 @@ __all__ = [
     "distributed_checkpoint_dir",
     "is_distributed_trainable",
     "pack",
+    "predict",
     "report",
     "train_loop",
 ]
@@ -61,6 +63,7 @@ _HOMES = {
     "distributed_checkpoint_dir": "launch.reporting",
     "is_distributed_trainable": "launch.reporting",
     "pack": "data.source.writing.writer",
+    "predict": "launch.prediction",
     "report": "launch.reporting",
     "train_loop": "launch.loop",
 }

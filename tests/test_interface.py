@@ -20,29 +20,32 @@ PUBLIC = {
     "DistributedTrainableCreator": (
         "func use_gpu num_workers num_cpus_per_worker backend timeout_s scaling_config"
     ),
-    "ImageClassification": "preset train size mean std image_field label_field num_classes",
+    "ImageClassification": "preset train size mean std image_field label_field num_classes missing_label",
     "Loader": (
         "source batch_size global_batch_size shuffle seed transform collate_fn drop_last "
         "num_workers device on_error max_skip_share shuffle_window streams resampled "
-        "steps_per_epoch rank world_size micro_batches repeat_singles allow_changed_data "
-        "stall_timeout_s"
+        "steps_per_epoch rank world_size micro_batches max_micro_batch with_keys "
+        "repeat_singles allow_changed_data stall_timeout_s"
     ),
     "TrainConfig": (
-        "train_shards val_shards preset image_size image_field label_field transform "
-        "val_transform collate_fn model num_classes loss sync_bn amp find_unused_parameters epochs "
-        "max_steps batch_size global_batch_size grad_accum_steps optimizer lr momentum "
+        "train_shards val_shards model num_classes preset epochs batch_size lr name "
+        "image_size image_field label_field transform transform_args val_transform collate_fn "
+        "val_collate_fn batch_transform model_args pretrained loss compute_loss loss_args "
+        "ema_decay max_steps global_batch_size grad_accum_steps optimizer optimizer_args momentum "
         "weight_decay clip_grad lr_schedule warmup_epochs lr_milestones lr_gamma seed val_steps "
-        "val_every_steps checkpoint_every_steps checkpoint_every_s keep_checkpoints resume_from "
-        "init_from allow_changed_data storage_path name trackers log_every_s loader_workers "
-        "stall_timeout_s shuffle shuffle_window "
-        "streams drop_last resampled steps_per_epoch on_error max_skip_share cache_dir cache_size "
-        "counts timeout_s retries num_workers num_cpus_per_worker use_gpu"
+        "val_every_steps metrics best_metric best_mode patience callbacks storage_path "
+        "checkpoint_every_steps checkpoint_every_s keep_checkpoints resume_from init_from "
+        "allow_changed_data trackers log_every_s loader_workers stall_timeout_s shuffle "
+        "shuffle_window streams drop_last resampled steps_per_epoch on_error max_skip_share "
+        "cache_dir cache_size counts timeout_s retries num_workers num_cpus_per_worker use_gpu "
+        "amp compile channels_last sync_bn find_unused_parameters"
     ),
-    "build_model": "model num_classes",
+    "build_model": "model num_classes pretrained model_args",
     "decode": "sample allow_pickle images",
     "distributed_checkpoint_dir": "step disable",
     "is_distributed_trainable": "",
     "pack": "samples folder prefix max_samples max_size shuffle seed classes",
+    "predict": "checkpoint shards output ema config_changes",
     "report": "metrics checkpoint more",
     "train_loop": "config",
 }
@@ -65,7 +68,7 @@ FLAGS = {
 }
 SWITCHES = (  # the flags that take no value, and have a --no- form
     "wait_for_nodes sync_bn find_unused_parameters shuffle drop_last resampled train verify "
-    "partial json raw allow_changed_data"
+    "partial json raw allow_changed_data pretrained compile channels_last"
 )
 
 
@@ -92,7 +95,7 @@ def test_their_attributes(images):
         "samples_per_epoch set_epoch skipped_samples source state_dict world_size"
     )
     assert " ".join(loader.batch_info._fields) == (
-        "samples skipped global_samples micro_batch_samples is_first is_last"
+        "samples skipped global_samples micro_batch_samples is_first is_last keys"
     )
     between_layers = {"catalog", "view", "stages"}  # their docstrings say that they are no promise
     for thing in (loader.source, ray_wds.vision.ImageClassification()):

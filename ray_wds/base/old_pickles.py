@@ -78,6 +78,7 @@ def upgrade_preset(state: dict[str, Any]) -> dict[str, Any]:
         "image_field": state.pop("_image_fields"),
         "label_field": state.pop("_label_field"),
         "num_classes": state.pop("_num_classes"),
+        "missing_label": None,
     }
     del state["_constants"]
     # An old loader's pickle looks up its preset's `_collate`, and `upgrade_loader` then drops it.

@@ -55,6 +55,10 @@ def as_switch(name: str, value: Any) -> bool:
     return switch
 
 
+def as_optional_switch(name: str, value: Any) -> bool | None:
+    return None if value is None else as_switch(name, value)
+
+
 def as_truth(name: str, value: Any) -> bool:
     """Return what `if value` would decide, except that text is read as a switch."""
     return as_switch(name, value) if isinstance(value, str | bytes) else bool(value)

@@ -29,7 +29,7 @@ def main(arguments: list[str]) -> None:
     from ray_wds.base.fork_pool import usable_cores
     from ray_wds.data.loader.loader import Loader
     from ray_wds.tools import profiling
-    from ray_wds.training.named import resolve
+    from ray_wds.training.config.named import resolve
 
     find_modules_here()
     source, cores = options.source(), usable_cores()

@@ -66,7 +66,7 @@ def train_here(
 
 
 def _train(config: TrainConfig, backend: str | None, way_on: str | None) -> dict[str, Any]:
-    _enable_progress_logging()
+    enable_progress_logging()
     with contextlib.ExitStack() as stack:
         host = None
         try:
@@ -112,7 +112,7 @@ def _run_it_again(name: str | None) -> str:
     return "To continue, run it again" + (f" with name={name!r}." if name else ".")
 
 
-def _enable_progress_logging() -> None:
+def enable_progress_logging() -> None:
     """Send our INFO lines to stderr, unless the program has arranged its logging otherwise."""
     ours = logging.getLogger("ray_wds")
     if ours.level == logging.NOTSET and ours.getEffectiveLevel() > logging.INFO:
@@ -134,17 +134,17 @@ def _new_host(config: TrainConfig, backend: str | None) -> Iterator["FolderHost"
         elif reporting.in_ray_worker():
             from ray_wds.launch.hosts.ray_train import TrainHost
 
-            _check_world_size(config)
+            check_world_size(config)
             yield TrainHost(scratch)
         else:
             from ray_wds.launch.hosts.plain import PlainHost, plain_device
 
-            with plain_device(config, backend) as device:
-                _check_world_size(config)
+            with plain_device(config.use_gpu, backend) as device:
+                check_world_size(config)
                 yield PlainHost(config, device, scratch)
 
 
-def _check_world_size(config: TrainConfig) -> None:
+def check_world_size(config: TrainConfig) -> None:
     import torch.distributed as dist
 
     ranks = dist.get_world_size() if dist.is_initialized() else 1

@@ -126,6 +126,7 @@ def _survey_shard(shard: Shard, label_field: str, verify: bool) -> Survey:
             part.bad_samples += _undecodable(sample)
         with contextlib.suppress(SampleError):
             label = read_label(sample, label_field)
+            assert label is not None
             part.labels[label] += 1
             part.same_as_previous += label == previous
             previous = label

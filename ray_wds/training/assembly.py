@@ -2,20 +2,29 @@
 
 import logging
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import nn
 
+from ray_wds.base.errors import ConfigError, listed
 from ray_wds.data.loader.loader import Loader
+from ray_wds.training import loaders, transforms
 from ray_wds.training.config import TrainConfig
+from ray_wds.training.config.named import parameters, resolve
 from ray_wds.training.group import Group
-from ray_wds.training.named import resolve
+from ray_wds.training.metrics.best import Best, mode_of
+from ray_wds.training.metrics.scorer import find_metrics
+from ray_wds.training.metrics.validation import Validation
+from ray_wds.training.step import modes
+from ray_wds.training.step.ema import Ema
 from ray_wds.training.step.learner import Learner, StepOptions
+from ray_wds.training.step.losses import IGNORED_LABEL, Loss
 from ray_wds.training.step.lr_schedule import LrSchedule
-from ray_wds.training.step.models import build_model
-from ray_wds.training.step.objective import PairObjective, split_pair
-from ray_wds.training.step.optimizers import LossScaler, Optimizer
+from ray_wds.training.step.models import ModelRecipe
+from ray_wds.training.step.objective import Objective, OwnObjective, PairObjective, split_pair
+from ray_wds.training.step.optimizers import LossScaler, Optimizer, OptimizerRecipe
 from ray_wds.training.step.seeds import seed_weights
 
 log = logging.getLogger(__name__)
@@ -25,49 +34,111 @@ def planned_epochs(config: TrainConfig) -> float:
     return config.epochs or (math.inf if config.max_steps else 1)
 
 
-def new_model(config: TrainConfig, device: torch.device) -> nn.Module:
-    """Build the model, with the same weights on every rank."""
+def model_recipe(config: TrainConfig) -> ModelRecipe:
+    return ModelRecipe(config.model, config.num_classes, config.pretrained, config.model_args)
+
+
+def optimizer_recipe(config: TrainConfig) -> OptimizerRecipe:
+    settings = {"lr": config.lr, "momentum": config.momentum, "weight_decay": config.weight_decay}
+    return OptimizerRecipe(config.optimizer, settings, config.optimizer_args)
+
+
+def new_model(config: TrainConfig, device: torch.device, fetch_weights: bool) -> nn.Module:
+    """Build the model. Published weights are fetched only on request: DDP hands out rank 0's."""
     seed_weights(config.seed, device)
-    return build_model(config.model, config.num_classes).to(device)
+    model = model_recipe(config).build(fetch_weights).to(device)
+    if fetch_weights:
+        transforms.warn_of_other_normalising(config, model)
+    return model
 
 
-def new_learner(config: TrainConfig, model: nn.Module, group: Group, example: Any) -> Learner:
-    """Make a model ready to train. `example` is a batch, from which lazy layers take their size."""
-    device = group.device
-    inputs, _ = split_pair(example)
+def new_objective(config: TrainConfig, device: torch.device) -> Objective:
+    options: dict[str, Any] = {"amp": config.amp, "channels_last": config.channels_last}
+    if config.compute_loss is not None:
+        loss = Loss("compute_loss", config.compute_loss, config.loss_args, device)
+        return OwnObjective(loss, device, **options)
+    objective = PairObjective(
+        Loss("loss", config.loss, config.loss_args, device), device, **options
+    )
+    ignores_some = objective.loss.ignored_label != IGNORED_LABEL
+    objective.labels_are_checked = transforms.checks_labels(config) and not ignores_some
+    return objective
+
+
+def make_ready(config: TrainConfig, model: nn.Module, objective: Objective, example: Any) -> None:
+    """Give lazy layers their sizes from a batch, and put the weights into the order asked for."""
     if any(map(nn.parameter.is_lazy, [*model.parameters(), *model.buffers()])):
-        with torch.no_grad():
-            model.eval()(inputs)
+        with modes.evaluating(model, objective.loss.module):
+            objective.probe(model, example)
+    if config.channels_last:
+        model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+
+
+def compile_if_asked(config: TrainConfig, model: nn.Module) -> None:
+    """Compile for each shape. A kernel for any shape would depend on which were seen before."""
+    if config.compile:
+        model.compile(dynamic=False)
+
+
+def new_learner(config: TrainConfig, model: nn.Module, group: Group, batch: Any) -> Learner:
+    """Make a model ready to train. `batch` is an example of what it will get."""
+    device, objective = group.device, new_objective(config, group.device)
+    batch_transform = find_batch_transform(config, device)
+    example = batch_transform(batch)
+    if config.compute_loss is None:
+        split_pair(example)  # which says what is wrong with any other batch
+    make_ready(config, model, objective, example)
     if config.sync_bn and device.type == "cuda":
         model = nn.SyncBatchNorm.convert_sync_batchnorm(model)
     elif config.sync_bn and group.rank == 0:
         log.info("sync_bn is skipped: SyncBatchNorm needs GPUs.")
-    model.train()
+    modes.start_training(model)
 
-    loss = resolve("loss", config.loss or nn.functional.cross_entropy)
-    settings = {"lr": config.lr, "momentum": config.momentum, "weight_decay": config.weight_decay}
+    recipe, of_loss = optimizer_recipe(config), objective.loss.trained_parameters(model)
+    if group.rank == 0:
+        recipe.warn_of_unused_keys()
+        if of_loss:
+            log.info("The loss's parameters are trained too: %s.", listed(of_loss))
     is_fp16 = config.amp == "fp16"
-    learner = Learner(
-        model,
-        PairObjective(loss, str(config.amp) if config.amp else None, device),
-        # A fused optimizer spares the loss scaler a wait for the GPU on every step.
-        Optimizer(config.optimizer, model, settings, fuse=is_fp16 and device.type == "cuda"),
-        LossScaler(device.type, enabled=is_fp16),
-        group,
-        StepOptions(
-            seed=config.seed,
-            clip_grad=config.clip_grad,
-            find_unused_parameters=config.find_unused_parameters,
-            may_skip=config.on_error == "skip",
-        ),
+    # A fused optimizer spares the loss scaler a wait for the GPU on every step.
+    inner = recipe.build(model, list(of_loss.values()), fuse=is_fp16 and device.type == "cuda")
+    options = StepOptions(
+        seed=config.seed,
+        batch_transform=batch_transform,
+        clip_grad=config.clip_grad,
+        find_unused_parameters=config.find_unused_parameters,
+        may_skip=config.on_error == "skip",
     )
+    optimizer = Optimizer(inner)
+    scaler = LossScaler(device.type, enabled=is_fp16)
+    learner = Learner(model, objective, optimizer, scaler, group, options)
     learner.join_ranks(example)
     return learner
 
 
+def find_batch_transform(config: TrainConfig, device: torch.device) -> Callable[[Any], Any]:
+    """Return it as a function of the batch. One that takes (inputs, targets) is given those."""
+    if config.batch_transform is None:
+        return lambda batch: batch
+    function = resolve("batch_transform", config.batch_transform)
+    if isinstance(function, nn.Module):
+        function.to(device)
+    positional = [p for p in parameters(function) if p.kind <= p.POSITIONAL_OR_KEYWORD]
+    takes_two = sum(p.default is p.empty for p in positional) == 2
+
+    def transform(batch: Any) -> Any:
+        changed = function(*split_pair(batch)) if takes_two else function(batch)
+        if changed is None:
+            raise ConfigError("batch_transform must return the batch, but returned None.")
+        return changed
+
+    return transform
+
+
 def new_schedule(config: TrainConfig, loader: Loader) -> LrSchedule:
+    kind = config.lr_schedule
     return LrSchedule(
-        kind=config.lr_schedule,
+        kind=resolve("lr_schedule", kind) if ":" in str(kind) else kind,
         warmup_epochs=config.warmup_epochs,
         milestones=config.lr_milestones,
         gamma=config.lr_gamma,
@@ -77,3 +148,26 @@ def new_schedule(config: TrainConfig, loader: Loader) -> LrSchedule:
         global_batch=loader.global_batch_size,
         samples_per_epoch=loader.samples_per_epoch,
     )
+
+
+def new_validation(
+    config: TrainConfig, learner: Learner, ema: Ema | None, group: Group, global_batch: int
+) -> Validation | None:
+    if not config.val_shards:
+        return None
+    loader = loaders.val_loader(config, group, global_batch)
+    return Validation(
+        loader=loader,
+        models={"val": learner.model} | ({"val_ema": ema.model} if ema else {}),
+        objective=learner.objective,
+        metrics=find_metrics(config.metrics),
+        group=group,
+        seed=config.seed,
+        fears_mixing=group.rank == 0 and transforms.may_mix_validation(config, loader),
+    )
+
+
+def new_best(config: TrainConfig) -> Best:
+    metric = config.best_metric or ("val_loss" if config.patience else None)
+    mode = config.best_mode or mode_of(metric or "", find_metrics(config.metrics))
+    return Best(metric, mode, config.patience)

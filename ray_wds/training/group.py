@@ -10,6 +10,7 @@ from ray_wds.data.loader.ranks import rank_in_job
 from ray_wds.training.errors import USER_ERRORS
 
 T = TypeVar("T")
+Name = TypeVar("Name", str, int)
 
 
 class Group:
@@ -36,16 +37,23 @@ class Group:
             return flag
         return bool(self.add_up(torch.tensor([float(flag)], device=self.device)).item())
 
-    def sum_by_name(self, numbers: dict[str, float]) -> dict[str, float]:
+    def sum_by_name(self, numbers: dict[Name, float]) -> dict[Name, float]:
         """Sum numbers over the ranks, which need not all have the same names."""
         everyones = [numbers] * self.size
         if self.size > 1:
             dist.all_gather_object(everyones, numbers)
-        sums: dict[str, float] = {}
+        sums: dict[Name, float] = {}
         for one_ranks in everyones:
             for name, value in one_ranks.items():
                 sums[name] = sums.get(name, 0.0) + value
         return sums
+
+    def gather(self, value: T) -> list[T]:
+        """Return every rank's value on rank 0, and nothing on the others."""
+        values = [value] * self.size if self.rank == 0 else []
+        if self.size > 1:
+            dist.gather_object(value, values or None, 0)
+        return values
 
     def copy_from_first(self, tensors: Iterable[torch.Tensor]) -> None:
         if self.size > 1:

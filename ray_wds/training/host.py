@@ -18,6 +18,7 @@ class Report:
 
     metrics: Metrics
     scored: bool  # whether this very step was validated
+    is_best: bool  # whether to keep this checkpoint as the run's best too
     stale: Metrics  # if not, the scores of the last step that was
     iteration: int  # the run's scheduled validations so far
     stopping: bool  # whether the run stops here, on SIGTERM

@@ -1,23 +1,23 @@
 """Builds the training and validation loaders from a config."""
 
-import functools
-import numbers
-from collections.abc import Callable
+import logging
+import math
 from typing import Any
-
-import torch
 
 from ray_wds.base.errors import ConfigError
 from ray_wds.data.loader.loader import Loader
-from ray_wds.data.shards.shard import Sample
+from ray_wds.data.source.class_names import agreed_classes, class_lists
 from ray_wds.data.source.data_source import DataSource
 from ray_wds.training.config import TrainConfig
+from ray_wds.training.config.named import resolve
+from ray_wds.training.config.plain import plain
 from ray_wds.training.group import Group
-from ray_wds.training.named import resolve
-from ray_wds.vision.classification import ImageClassification, label_outside
+from ray_wds.training.transforms import transform_for
+from ray_wds.vision.classification import ImageClassification
+
+log = logging.getLogger(__name__)
 
 DEFAULT_BATCH_SIZE = 64
-_IGNORED_LABEL = -100  # cross-entropy's ignore_index, for targets per pixel or token
 
 
 def batch_keys(config: TrainConfig) -> list[int | None]:
@@ -52,13 +52,19 @@ def source_for(config: TrainConfig, train: bool) -> DataSource:
     return source.with_options(**given) if given else source
 
 
-def train_loader(
-    config: TrainConfig, group: Group, global_batch: int, repeat_singles: bool
-) -> Loader:
+def largest_pass(config: TrainConfig, world_size: int) -> int:
+    """Return the samples that the user allows one forward pass, whatever the steps' sizes."""
+    if config.global_batch_size:
+        return math.ceil(config.global_batch_size / (world_size * config.grad_accum_steps))
+    return config.batch_size or DEFAULT_BATCH_SIZE
+
+
+def train_loader(config: TrainConfig, group: Group, global_batch: int) -> Loader:
     """Return this rank's training loader, which yields each step as a list of micro-batches."""
     return Loader(
         source_for(config, train=True),
         global_batch_size=global_batch,
+        transform=transform_for(config, train=True),
         shuffle=config.shuffle,
         shuffle_window=config.shuffle_window,
         streams=config.streams,
@@ -67,16 +73,15 @@ def train_loader(
         steps_per_epoch=config.steps_per_epoch,
         world_size=group.size,
         micro_batches=config.grad_accum_steps,
-        repeat_singles=repeat_singles,
         allow_changed_data=config.allow_changed_data,
         **_shared_options(config, group, train=True),
     )
 
 
-def val_loader(config: TrainConfig, group: Group, global_batch: int) -> Loader | None:
+def val_loader(
+    config: TrainConfig, group: Group, global_batch: int, **options: Any
+) -> Loader | None:
     """Return this rank's validation loader. With fewer samples than ranks, some have none."""
-    if not config.val_shards:
-        return None
     source = source_for(config, train=False)
     if len(source) == 0:
         raise ConfigError(f"val_shards holds no samples: {source}.")
@@ -85,39 +90,54 @@ def val_loader(config: TrainConfig, group: Group, global_batch: int) -> Loader |
         return None
     size = max(ranks, global_batch // config.grad_accum_steps)
     short = config.val_steps and config.val_steps * size < len(source)
+    if "transform" not in options:
+        options["transform"] = transform_for(config, train=False)
     return Loader(
         source,
         global_batch_size=size,
         steps_per_epoch=config.val_steps if short else None,
         world_size=ranks,
+        micro_batches=1,
         **_shared_options(config, group, train=False),
+        **options,
     )
 
 
-def transform_for(config: TrainConfig, train: bool) -> Callable[[Sample], Any]:
-    named = config.transform if train else config.val_transform or config.transform
-    if named is None:
-        return ImageClassification(
-            config.preset,
-            train,
-            size=config.image_size,
-            image_field=config.image_field,
-            label_field=config.label_field,
-            num_classes=config.num_classes,
-        )
-    transform = resolve("transform", named)
-    if isinstance(transform, ImageClassification) and config.loss is None:
-        return transform.with_options(num_classes=config.num_classes)
-    if config.loss is None and config.collate_fn is None:
-        return functools.partial(_with_checked_label, transform, config.num_classes)
-    return transform
+def about_data(config: TrainConfig, train: DataSource) -> dict[str, Any]:
+    """Check that all shards mean the same by a label, and return what `predict` will need."""
+    lists = class_lists(train.catalog)
+    classes = _classes_in(lists, may_differ=_is_own(config.transform))
+    if classes and config.val_shards:
+        lists |= class_lists(source_for(config, train=False).catalog)
+        _classes_in(lists, may_differ=_is_own(config.val_transform))
+    about: dict[str, Any] = {"classes": classes}
+    for key in ("transform", "val_transform"):
+        if type(getattr(config, key)) is ImageClassification:
+            about[key] = plain(getattr(config, key).__getstate__()["_arguments"])
+    return about
+
+
+def _classes_in(lists: dict[str, list[Any]], may_differ: bool) -> list[Any]:
+    try:
+        return agreed_classes(lists)
+    except ConfigError as error:
+        if not may_differ:
+            raise
+        log.warning("%s That is fine only if your transform translates the labels.", error)
+        return []
+
+
+def _is_own(transform: Any) -> bool:
+    return transform is not None and type(transform) is not ImageClassification
 
 
 def _shared_options(config: TrainConfig, group: Group, train: bool) -> dict[str, Any]:
+    key = "collate_fn" if train or config.val_collate_fn is None else "val_collate_fn"
+    named = getattr(config, key)
     return {
         "seed": config.seed,
-        "transform": transform_for(config, train),
-        "collate_fn": resolve("collate_fn", config.collate_fn) if config.collate_fn else None,
+        "collate_fn": None if named is None else resolve(key, named),
+        "max_micro_batch": largest_pass(config, group.size),
         "num_workers": config.loader_workers,
         "device": None if group.device.type == "cpu" else group.device,
         "on_error": config.on_error,
@@ -125,23 +145,3 @@ def _shared_options(config: TrainConfig, group: Group, train: bool) -> dict[str,
         "stall_timeout_s": config.stall_timeout_s,
         "rank": group.rank,
     }
-
-
-def _with_checked_label(transform: Callable[[Sample], Any], classes: int, sample: Sample) -> Any:
-    """Check here, where the sample has a name. On a GPU a bad label is only a device assert."""
-    result = transform(sample)
-    target = result[1] if isinstance(result, list | tuple) and len(result) == 2 else None
-    for label in _labels_in(target):
-        if not 0 <= label < classes:
-            raise label_outside(label, classes, sample)
-    return result
-
-
-def _labels_in(target: Any) -> list[int]:
-    if isinstance(target, numbers.Integral):
-        return [int(target)]
-    if not isinstance(target, torch.Tensor) or target.is_floating_point():
-        return []
-    if target.ndim == 0:
-        return [int(target)]
-    return [label for label in target.unique().tolist() if label != _IGNORED_LABEL]

@@ -1,26 +1,53 @@
 """Finds what is wrong with a config before any worker starts."""
 
+from ray_wds.base.errors import ConfigError, unknown
 from ray_wds.data.plan.exact import check_enough
 from ray_wds.data.plan.planner import Sizes
 from ray_wds.data.source.data_source import DataSource
-from ray_wds.training import loaders
+from ray_wds.training import assembly, loaders, transforms
+from ray_wds.training.callbacks import find_callbacks
 from ray_wds.training.config import TrainConfig
+from ray_wds.training.config.named import resolve
+from ray_wds.training.metrics.scorer import find_metrics
 from ray_wds.training.metrics.trackers import check_trackers
-from ray_wds.training.named import resolve
-from ray_wds.training.step.models import find_factory
-from ray_wds.training.step.optimizers import find_optimizer
+
+_CALLABLES = ("loss", "compute_loss", "collate_fn", "val_collate_fn", "batch_transform")
+_OF_ANY_RUN = ("train_loss", "train_acc", "val_loss", "val_acc", "val_acc5", "samples_per_s")
 
 
 def check_names(config: TrainConfig) -> None:
-    """Look up everything that the config names."""
-    find_factory(config.model)
-    find_optimizer(config.optimizer)
+    """Look up everything that the config names, and see that it takes the keywords meant for it."""
+    assembly.model_recipe(config)
+    assembly.optimizer_recipe(config)
     check_trackers(config.trackers)
+    find_callbacks(config.callbacks)
     for train in (True, False):
-        loaders.transform_for(config, train)
-    for key in ("loss", "collate_fn"):
+        transforms.transform_for(config, train)
+    for key in _CALLABLES:
         if getattr(config, key) is not None:
             resolve(key, getattr(config, key))
+    if ":" in str(config.lr_schedule):
+        resolve("lr_schedule", config.lr_schedule)
+    if config.metrics and not config.val_shards:
+        raise ConfigError("metrics are computed in validation, so they need val_shards.")
+    best = assembly.new_best(config).metric
+    if best is not None:
+        check_metric(config, "best_metric", best)
+
+
+def check_metric(config: TrainConfig, key: str, name: str) -> None:
+    """Refuse a metric that this config is sure never to report."""
+    if config.callbacks:  # they may add any
+        return
+    if name.startswith("val_") and not config.val_shards:
+        raise ConfigError(f"Ranking by {name} needs val_shards.")
+    if name.startswith("val_ema_") and not config.ema_decay:
+        raise ConfigError(f"Ranking by {name} needs ema_decay.")
+    own = [f"val_{metric}" for metric in find_metrics(config.metrics)]
+    of_model = name.replace("val_ema_", "val_", 1)
+    has_any_name = config.compute_loss is not None and name.startswith(("train_", "val_"))
+    if not (has_any_name or of_model in _OF_ANY_RUN or of_model.startswith(tuple(own))):
+        raise unknown(key, name, [*_OF_ANY_RUN, *own])
 
 
 def check_shards(config: TrainConfig, world_size: int, count: bool) -> None:

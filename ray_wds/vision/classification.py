@@ -37,6 +37,7 @@ class ImageClassification(StagedTransform):
         image_field: Where the image is, if not under jpg, jpeg, png or webp.
         label_field: Where the label is: a field, or a path inside one such as "json.label".
         num_classes: If given, a label outside it stops the run.
+        missing_label: The label of a sample that has none. By default that is a bad sample.
     """
 
     def __init__(
@@ -50,6 +51,7 @@ class ImageClassification(StagedTransform):
         image_field: str | Sequence[str] | None = None,
         label_field: str = "cls",
         num_classes: int | None = None,
+        missing_label: int | None = None,
     ) -> None:
         self._arguments: dict[str, Any] = {
             "preset": preset,
@@ -60,6 +62,7 @@ class ImageClassification(StagedTransform):
             "image_field": image_field,
             "label_field": label_field,
             "num_classes": num_classes,
+            "missing_label": missing_label,
         }
         self._stages = _ClassificationStages(**self._arguments)
 
@@ -101,6 +104,7 @@ class _ClassificationStages(Stages[_Decoded]):
         image_field: str | Sequence[str] | None,
         label_field: str,
         num_classes: int | None,
+        missing_label: int | None,
         **preset: Any,
     ) -> None:
         self._preset = Preset(**preset)
@@ -108,11 +112,15 @@ class _ClassificationStages(Stages[_Decoded]):
         self._image_fields = tuple(field.lower() for field in fields or IMAGE_FIELDS)
         self._label_field = label_field
         self._num_classes = as_optional_count("num_classes", num_classes)
+        self._missing_label = as_optional_count("missing_label", missing_label, least=-(1 << 63))
 
     def decode(self, sample: Sample) -> _Decoded:
         field = find_image(sample, self._image_fields)
-        label = read_label(sample, self._label_field)
-        if self._num_classes is not None and not 0 <= label < self._num_classes:
+        label = read_label(sample, self._label_field, may_lack=self._missing_label is not None)
+        if label is None:
+            assert self._missing_label is not None
+            label = self._missing_label
+        elif self._num_classes is not None and not 0 <= label < self._num_classes:
             raise label_outside(label, self._num_classes, sample)
         try:
             return _Decoded(self._preset.decode(sample[field]), label, sample, field)

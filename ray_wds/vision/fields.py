@@ -36,13 +36,18 @@ def find_image(sample: Sample, fields: tuple[str, ...]) -> str:
     raise SampleError(f"{describe(sample)} has no image under {', '.join(fields[:4])}. {advice}")
 
 
-def read_label(sample: Sample, name: str) -> int:
-    """Read the whole number in a field, or at a path inside one, such as "json.label"."""
+def read_label(sample: Sample, name: str, may_lack: bool = False) -> int | None:
+    """Read the whole number in a field, or at a path inside one, such as "json.label".
+
+    With `may_lack`, a label that is missing, null or empty is None.
+    """
     field, path = name, list[str]()
     while field.lower() not in sample and "." in field:
         field, _, key = field.rpartition(".")
         path.insert(0, key)
     field = field.lower()
+    if field not in sample and may_lack:
+        return None
     if field not in sample:
         raise SampleError(
             f"{describe(sample)} has no label under {name}. If labels are elsewhere, name the "
@@ -53,7 +58,11 @@ def read_label(sample: Sample, name: str) -> int:
         for key in path:
             value = value[int(key) if isinstance(value, list) else key]
     except (LookupError, TypeError, ValueError):
+        if may_lack:
+            return None
         raise bad_field(sample, field, f"it has no key {'.'.join(path)!r}") from None
+    if may_lack and value in (None, b"", ""):
+        return None
     try:
         if isinstance(value, bool):
             return int(value)

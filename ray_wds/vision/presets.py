@@ -21,6 +21,11 @@ _DEFAULTS: dict[str, tuple[int | None, Channels, Channels]] = {  # size, mean, d
 _NORMALISED_AT_ONCE = 1 << 16  # values: the floats stay in the CPU's cache between the passes
 
 
+def normalising_of(preset: str) -> dict[str, Channels]:
+    _, mean, std = _DEFAULTS[preset]
+    return {"mean": mean, "std": std}
+
+
 class Preset:
     """One image pipeline. Its arguments are those of `ImageClassification`."""
 

@@ -17,7 +17,10 @@ import psutil
 # Ranks fork from one process that has imported torch, so each starts in milliseconds.
 context = multiprocessing.get_context("forkserver")
 context.set_forkserver_preload(
-    ["torch._dynamo", "ray_wds.training.trainer", "ray_wds.launch.hosts.plain"]
+    [
+        *("torch._dynamo", "torchmetrics", "torchvision", "pytest"),
+        *("ray_wds.training.preflight", "ray_wds.training.trainer", "ray_wds.launch.hosts.plain"),
+    ]
 )
 
 

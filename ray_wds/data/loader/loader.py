@@ -46,9 +46,10 @@ class BatchInfo(NamedTuple):
     micro_batch_samples: list[int]  # `samples`, for each micro-batch
     is_first: bool  # of its epoch
     is_last: bool
+    keys: list[tuple[str, str]]  # each good sample's key and shard, if the loader is `with_keys`
 
 
-_NO_BATCH_YET = BatchInfo(0, 0, 0, [], is_first=False, is_last=False)
+_NO_BATCH_YET = BatchInfo(0, 0, 0, [], is_first=False, is_last=False, keys=[])
 
 
 class Loader:
@@ -78,13 +79,15 @@ class Loader:
         rank, world_size: From torch.distributed, else RANK and WORLD_SIZE, else 0 and 1.
         micro_batches: Yield each step as a list of this many batches, for gradient accumulation.
             They are cut before collating. A step too short for that has fewer, on all ranks alike.
+        max_micro_batch: Cut a step into more micro-batches where one would have more samples.
+        with_keys: Whether `batch_info.keys` tells which samples a batch holds.
         repeat_singles: Put a lone sample into its batch twice, as BatchNorm needs.
         allow_changed_data: Take a state although its shards have changed, as after mending one.
         stall_timeout_s: Raise when a worker is stuck on one sample for this long; 0 never does.
 
     Attributes:
         batch_info: Describes the latest batch: `samples`, `skipped`, `global_samples`,
-            `micro_batch_samples`, `is_first` and `is_last`.
+            `micro_batch_samples`, `is_first`, `is_last` and `keys`.
     """
 
     def __init__(
@@ -109,6 +112,8 @@ class Loader:
         rank: int | None = None,
         world_size: int | None = None,
         micro_batches: int | None = None,
+        max_micro_batch: int | None = None,
+        with_keys: bool = False,
         repeat_singles: bool = False,
         allow_changed_data: bool = False,
         stall_timeout_s: float = 600,
@@ -132,6 +137,8 @@ class Loader:
             rank=rank,
             world_size=world_size,
             micro_batches=micro_batches,
+            max_micro_batch=max_micro_batch,
+            with_keys=with_keys,
             repeat_singles=repeat_singles,
             allow_changed_data=allow_changed_data,
             stall_timeout_s=stall_timeout_s,
@@ -288,8 +295,9 @@ class Loader:
         sizes = collated.sizes
         is_first = self._cursor.step == 0
         is_last = step.span.after.epoch != self._start.epoch
+        skipped = len(collated.skip_reasons)
         self.batch_info = BatchInfo(
-            sum(sizes), len(collated.skip_reasons), step.span.size, sizes, is_first, is_last
+            sum(sizes), skipped, step.span.size, sizes, is_first, is_last, collated.keys
         )
         self._cursor = step.span.after
         if is_last:

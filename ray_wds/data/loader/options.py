@@ -45,6 +45,8 @@ _READERS: dict[str, Callable[[str, Any], Any]] = {
     "rank": partial(as_optional_count, least=0),
     "world_size": as_optional_count,
     "micro_batches": as_optional_count,
+    "max_micro_batch": as_optional_count,
+    "with_keys": as_truth,
     "repeat_singles": as_truth,
     "allow_changed_data": as_truth,
     "stall_timeout_s": as_number,
@@ -73,6 +75,8 @@ class LoaderOptions:
     rank: int | None = None
     world_size: int | None = None
     micro_batches: int | None = None
+    max_micro_batch: int | None = None
+    with_keys: bool = False
     repeat_singles: bool = False
     allow_changed_data: bool = False
     stall_timeout_s: float = 600
@@ -82,6 +86,8 @@ class LoaderOptions:
             object.__setattr__(self, name, read(name, getattr(self, name)))
         if self.on_error not in ("raise", "skip"):
             raise unknown("on_error", self.on_error, ("raise", "skip"))
+        if self.max_micro_batch and not self.micro_batches:
+            raise ConfigError("max_micro_batch cuts a step into a list, so it needs micro_batches.")
         sizes = self.sizes()
         if self.resampled and not sizes.steps_per_epoch:
             raise ConfigError("resampled=True never runs out, so it needs steps_per_epoch.")

@@ -1,6 +1,7 @@
 """Turns planned steps into batches, in this process or in workers that run ahead."""
 
 import itertools
+import math
 from collections import deque
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -59,7 +60,7 @@ class BatchMaker:
         if self._batcher.is_raw and task.micro_batches == 1:
             columns = self._reader.read_mapped(step.shards, step.samples)
             if columns:  # already what collating would give
-                return Collated([columns], [len(step.samples)], [])
+                return Collated([columns], [len(step.samples)], [], [])
         samples = self._reader.read(step.shards, step.samples, task.tickets)
         seeds = step.seeds, step.collate_seed
         return self._batcher.make(samples, *seeds, task.micro_batches, at_row)
@@ -75,6 +76,7 @@ class Pipeline:
             options.collate_fn,
             skip=options.on_error == "skip",
             repeat_singles=options.repeat_singles,
+            with_keys=options.with_keys,
         )
         self.stand_in = StandIn(catalog)
         self._copier = None if options.device is None else DeviceCopier(options.device)
@@ -129,7 +131,9 @@ class Pipeline:
         """Return what the loader yields: the finished batch on its device, or a list of them."""
         batches = []
         for batch, size in zip(collated.batches, collated.sizes, strict=True):
-            if size == 0:
+            if size == 0 and not collated.skip_reasons:  # another rank needs one more than this
+                batch = collated.batches[0]
+            elif size == 0:
                 batch = self.stand_in.batch(step, self._run_task, collated.skip_reasons[0])
             if self._copier:
                 batch = self._copier(batch)
@@ -168,8 +172,12 @@ class Pipeline:
         self._watch = StallWatch(self._catalog, self._notes, self._options.stall_timeout_s)
 
     def _micro_batches(self, step: Step, world_size: int) -> int:
-        """Return the number of micro-batches, which the rank with the fewest samples limits."""
-        return min(self._options.micro_batches or 1, step.span.size // world_size)
+        """Return the number of micro-batches, which is the same on all ranks."""
+        options, size = self._options, step.span.size
+        number = min(options.micro_batches or 1, size // world_size)
+        if options.max_micro_batch:
+            return max(number, math.ceil(size / (world_size * options.max_micro_batch)))
+        return number
 
     def _run_task(self, step: Step, micro_batches: int = 1) -> Collated:
         with self._watch.watching(step):

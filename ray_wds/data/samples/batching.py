@@ -41,6 +41,7 @@ class Collated(NamedTuple):
     batches: list[Any]
     sizes: list[int]  # the good samples in each; where there are none, the batch is None
     skip_reasons: list[str]  # one for each bad sample
+    keys: list[tuple[str, str]]  # each good sample's key and shard, where they were asked for
 
 
 class _Item(NamedTuple):
@@ -62,12 +63,14 @@ class Batcher:
         *,
         skip: bool = False,
         repeat_singles: bool = False,
+        with_keys: bool = False,
     ) -> None:
         self._transform = transform
         self._stages = None if collate_fn else stages_of(transform)
         self._collate = collate_fn or (default_collate if transform else _by_field)
         self._skip, self._repeat_singles = skip, repeat_singles
-        self.is_raw = not transform and not collate_fn and not repeat_singles
+        self._with_keys = with_keys
+        self.is_raw = not (transform or collate_fn or repeat_singles or with_keys)
         self._runs_user_code = bool(transform or collate_fn) and self._stages is None
 
     def make(
@@ -80,8 +83,8 @@ class Batcher:
     ) -> Collated:
         """Make this many micro-batches, which share the good samples evenly."""
         if self.is_raw and micro_batches == 1:
-            return Collated([_by_field(samples)], [len(samples)], [])
-        result = Collated([], [], [])
+            return Collated([_by_field(samples)], [len(samples)], [], [])
+        result = Collated([], [], [], [])
         with preserved_globals() if self._runs_user_code else contextlib.nullcontext():
             items = self._transform_all(samples, seeds, result.skip_reasons, at_row)
             for index in range(micro_batches):
@@ -89,9 +92,11 @@ class Batcher:
                 seed = derive(collate_seed, index) if index else collate_seed
                 part = items[share.start : share.stop]
                 at_row(COLLATING)
-                batch, size = self._join(part, seed, result.skip_reasons, at_row)
+                batch, good = self._join(part, seed, result.skip_reasons, at_row)
                 result.batches.append(batch)
-                result.sizes.append(size)
+                result.sizes.append(len(good))
+                if self._with_keys:
+                    result.keys.extend((i.sample["__key__"], i.sample["__url__"]) for i in good)
         return result
 
     def finish(self, batch: Any) -> Any:
@@ -119,10 +124,10 @@ class Batcher:
 
     def _join(
         self, items: list[_Item], seed: int, skipped: list[str], at_row: AtRow
-    ) -> tuple[Any, int]:
-        """Return a micro-batch, and how many good samples it has."""
+    ) -> tuple[Any, list[_Item]]:
+        """Return a micro-batch, and the good samples in it."""
         if not items:
-            return None, 0
+            return None, []
         if self._stages:
             return self._augment(items, skipped, at_row)
         values = [item.value for item in items]
@@ -130,9 +135,11 @@ class Batcher:
             values.append(copy.deepcopy(values[0]))  # collate_fn may change what it is given
         if self._runs_user_code:
             seed_globals(seed)
-        return self._collate(values), len(items)
+        return self._collate(values), items
 
-    def _augment(self, items: list[_Item], skipped: list[str], at_row: AtRow) -> tuple[Any, int]:
+    def _augment(
+        self, items: list[_Item], skipped: list[str], at_row: AtRow
+    ) -> tuple[Any, list[_Item]]:
         assert self._stages is not None
 
         def values() -> Iterator[Any]:
@@ -143,10 +150,11 @@ class Batcher:
 
         batch, errors = self._stages.augment(values(), [item.seed for item in items])
         skipped += [self._judge(error, items[index].sample) for index, error in errors.items()]
-        good = len(items) - len(errors)
-        if self._repeat_singles and good == 1:
-            single = next(item for index, item in enumerate(items) if index not in errors)
-            batch, _ = self._stages.augment([single.value] * 2, [single.seed] * 2)
+        good = (
+            [item for index, item in enumerate(items) if index not in errors] if errors else items
+        )
+        if self._repeat_singles and len(good) == 1:
+            batch, _ = self._stages.augment([good[0].value] * 2, [good[0].seed] * 2)
         return batch, good
 
     def _judge(self, error: Exception, sample: Sample) -> str:
@@ -166,9 +174,7 @@ def _reason(error: Exception, sample: Sample) -> str:
     if isinstance(error, SampleError) and sample["__url__"] in str(error):
         return str(error)
     if isinstance(error, KeyError):
-        return (
-            f"{name} has no field {error}, or the transform failed to look it up."
-        )
+        return f"{name} has no field {error}, or the transform failed to look it up."
     return f"{name} made the transform raise {type(error).__name__}: {str(error).rstrip('.')}."
 
 

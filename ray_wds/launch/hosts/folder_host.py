@@ -16,7 +16,7 @@ from ray_wds.launch.hosts.folders import Folder
 from ray_wds.training.errors import CheckpointError
 from ray_wds.training.group import Group
 from ray_wds.training.host import Host, Report
-from ray_wds.training.state.checkpoint import FILE_NAME, CheckpointFile
+from ray_wds.training.state.checkpoint import BEST_FOLDER, FILE_NAME, CheckpointFile
 
 log = logging.getLogger(__name__)
 
@@ -78,7 +78,7 @@ class FolderHost(Host):
         has it as a result.
         """
         file = folder.checkpoint_file()
-        return CheckpointFile(file.read(), str(file), own, registered)
+        return CheckpointFile(file.load_checkpoint(self._scratch), str(file), own, registered)
 
     def _publish(self, report: Report, name: str) -> Folder:
         """Store the checkpoint in the run's folder. If that fails, every rank gets the error."""
@@ -87,10 +87,16 @@ class FolderHost(Host):
             self.upload_logs()
             with self._staged(report.write) as staged:
                 self._check_name_is_ours()
+                self._keep_if_best(report, staged)
                 self.folder.publish(f"{staged}/{FILE_NAME}", name)
 
         self._group.from_first(store)
         return self.folder / name
+
+    def _keep_if_best(self, report: Report, staged: str) -> None:
+        """Copy it where no pruning reaches. This comes first, so that a kill cannot lose it."""
+        if report.is_best:
+            self.folder.publish(f"{staged}/{FILE_NAME}", BEST_FOLDER, may_move=False)
 
     def _check_name_is_ours(self) -> None:
         """Raise if another run has taken over the folder. Only rank 0 asks."""

@@ -5,6 +5,7 @@ import os
 import re
 import shutil
 import stat
+import tempfile
 import uuid
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -18,6 +19,7 @@ from ray_wds.data.storage.locations import redact, scrub
 from ray_wds.data.storage.stores.base import PermanentError
 from ray_wds.data.storage.stores.object_store import open_filesystem
 from ray_wds.training.errors import CheckpointError
+from ray_wds.training.state import checkpoint
 from ray_wds.training.state.checkpoint import FILE_NAME
 
 # We number checkpoint folders by their step, and Tune numbers its own consecutively.
@@ -91,6 +93,21 @@ class Folder:
         with self.as_checkpoint_error("read"), self.filesystem.open_input_file(self.path) as file:
             return bytes(file.read())
 
+    def download(self, path: str) -> None:
+        pafs.copy_files(self.path, path, self.filesystem, pafs.LocalFileSystem())
+
+    def load_checkpoint(self, scratch: str) -> dict[str, Any]:
+        """Load this file. A remote one passes through `scratch`, and not through memory."""
+        with self.as_checkpoint_error("read"), contextlib.ExitStack() as stack:
+            path = self.path
+            if not self.is_local:
+                path = (
+                    f"{stack.enter_context(tempfile.TemporaryDirectory(dir=scratch))}/{FILE_NAME}"
+                )
+                self.download(path)
+            with open(path, "rb") as file:
+                return checkpoint.read(file, str(self))
+
     def write(self, data: bytes) -> None:
         """Write a small file in place."""
         with self.parent.as_checkpoint_error("write to"):
@@ -141,13 +158,13 @@ class Folder:
     def latest_checkpoint(self) -> "Folder | None":
         return next(self.checkpoints(), None)
 
-    def publish(self, file: str, name: str) -> "Folder":
+    def publish(self, file: str, name: str, may_move: bool = True) -> "Folder":
         """Store a checkpoint file atomically in the subfolder `name`, and return that folder."""
         target = self / name
         with self.as_checkpoint_error("write to"):
             if not self.is_object_store:
                 self.remove_drafts()
-            self._store(file, target / FILE_NAME, may_move=True)
+            self.store(file, target / FILE_NAME, may_move)
         return target
 
     def keep_latest(self, count: int) -> None:
@@ -170,7 +187,7 @@ class Folder:
                 continue
             with self.as_checkpoint_error("write to"):
                 try:
-                    self._store(str(path), self / str(path.relative_to(local)))
+                    self.store(str(path), self / str(path.relative_to(local)))
                 except FileNotFoundError:
                     if path.exists():
                         raise
@@ -183,7 +200,7 @@ class Folder:
             if (self / name / FILE_NAME).is_file():
                 yield self / name
 
-    def _store(self, file: str, target: "Folder", may_move: bool = False) -> None:
+    def store(self, file: str, target: "Folder", may_move: bool = False) -> None:
         """Bring a local file to a path below this folder, whole or not at all."""
         if self.is_object_store:  # An object appears only once it is complete.
             self._upload(file, target.path)

@@ -68,9 +68,9 @@ class PlainHost(FolderHost):
 
 
 @contextlib.contextmanager
-def plain_device(config: TrainConfig, backend: str | None) -> Iterator[torch.device]:
+def plain_device(use_gpu: bool | None, backend: str | None) -> Iterator[torch.device]:
     """Yield this rank's device. Under torchrun, set up the process group unless the caller has."""
-    device = _select_device(config)
+    device = _select_device(use_gpu)
     if dist.is_initialized() or int(os.environ.get("WORLD_SIZE", 1)) == 1:
         yield device
         return
@@ -87,12 +87,12 @@ def plain_device(config: TrainConfig, backend: str | None) -> Iterator[torch.dev
     dist.destroy_process_group()
 
 
-def _select_device(config: TrainConfig) -> torch.device:
-    if torch.cuda.is_available() and config.use_gpu is not False:
+def _select_device(use_gpu: bool | None) -> torch.device:
+    if torch.cuda.is_available() and use_gpu is not False:
         index = int(os.environ.get("LOCAL_RANK", torch.cuda.current_device()))
         device = torch.device("cuda", index)
         torch.cuda.set_device(device)
         return device
-    if config.use_gpu:
+    if use_gpu:
         raise ConfigError("use_gpu is set, but torch finds no CUDA device here.")
     return torch.device("cpu")

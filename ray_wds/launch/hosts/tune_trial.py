@@ -1,7 +1,6 @@
 """The host for a Tune trial's worker."""
 
 import logging
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import ray.train
@@ -87,6 +86,7 @@ class TrialHost(FolderHost):
         self.upload_logs()
         try:
             with self._staged(report.write) as staged:
+                self._keep_if_best(report, staged)
                 self._tell_tune(_Result(report.metrics, report.stale, report.iteration), staged)
         except SystemExit:  # Tune has stored the checkpoint, and stops or pauses the trial.
             self._remove_unreported()
@@ -130,8 +130,7 @@ class TrialHost(FolderHost):
         return [(folder, result) for folder, result in sound if not _is_unreported(folder)]
 
     def _report_again(self, folder: Folder, result: _Result) -> None:
-        data = (folder / FILE_NAME).read()
-        with self._staged(lambda path: Path(path).write_bytes(data)) as staged:
+        with self._staged((folder / FILE_NAME).download) as staged:
             self._tell_tune(result, staged)
         if Folder.at(self._session.checkpoint).name != folder.name:  # Tune leaves no gaps.
             folder.remove()

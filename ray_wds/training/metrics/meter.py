@@ -80,14 +80,15 @@ class Meter:
         return math.isfinite(self._epoch.sums.get("loss", 0.0))
 
     def state_dict(self) -> dict[str, Any]:
-        """In format 1, "epoch" lists the sums of loss and accuracy, and then their counts."""
-        totals = (self._epoch.sums, self._epoch.counts)
-        epoch = [values.get(name, 0.0) for values in totals for name in ("loss", "acc")]
-        return {"epoch": epoch, "skipped": self._skipped_in_all, "speed": self._speed}
+        totals = {"sums": dict(self._epoch.sums), "counts": dict(self._epoch.counts)}
+        return totals | {"skipped": self._skipped_in_all, "speed": self._speed}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        loss, acc, loss_count, acc_count = state["epoch"]
-        self._epoch = Totals({"loss": loss, "acc": acc}, {"loss": loss_count, "acc": acc_count})
+        if "epoch" in state:  # format 1 lists the sums of loss and accuracy, and then their counts
+            loss, acc, loss_count, acc_count = state["epoch"]
+            self._epoch = Totals({"loss": loss, "acc": acc}, {"loss": loss_count, "acc": acc_count})
+        else:
+            self._epoch = Totals(state["sums"], state["counts"])
         self._skipped_in_all, self._speed = state["skipped"], state["speed"]
 
     def _advise(self, seconds: float, waited: float) -> None:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import torch
 
 from ray_wds.training.group import Group
-from ray_wds.training.step.objective import BatchResult
+from ray_wds.training.step.objective import BatchResult, Count
 
 
 @dataclass
@@ -37,20 +37,27 @@ class Tally:
         self._sums: defaultdict[str, torch.Tensor] = defaultdict(
             lambda: torch.zeros((), dtype=torch.float64, device=device)
         )
-        self._counts: defaultdict[str, float] = defaultdict(float)
+        self._counts: defaultdict[str, Count] = defaultdict(float)
 
     @property
     def loss_sum(self) -> torch.Tensor:
         return self._sums["loss"]
 
     def add(self, result: BatchResult) -> None:
-        self._sums["loss"].add_(result.loss.detach(), alpha=result.counted)
-        self._counts["loss"] += result.counted
-        for name, value in result.sums.items():
-            self._sums[name].add_(value)
-            self._counts[name] += result.counted
+        counted = result.counted
+        if isinstance(counted, torch.Tensor):
+            self._sums["loss"].add_(result.loss.detach() * counted)
+        elif counted:
+            self._sums["loss"].add_(result.loss.detach(), alpha=counted)
+        else:  # its means are over nothing, and may well be NaN
+            return
+        self._counts["loss"] += counted
+        for name, (total, over) in result.sums.items():
+            self._sums[name].add_(total)
+            self._counts[name] += over
 
     def over_ranks(self, group: Group) -> Totals:
         """Return the totals of all ranks. Each must call this, and it waits for the device."""
         sums = {name: self._sums[name].item() for name in self._counts}
-        return Totals(group.sum_by_name(sums), group.sum_by_name(dict(self._counts)))
+        counts = {name: float(count) for name, count in self._counts.items()}
+        return Totals(group.sum_by_name(sums), group.sum_by_name(counts))

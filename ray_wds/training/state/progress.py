@@ -23,6 +23,8 @@ class RunProgress:
     scores: dict[str, Any] = field(default_factory=dict)  # of the latest validation
     scored_step: int = 0
     owes_validation: bool = False  # whether SIGTERM cut this step's scheduled validation short
+    judged_step: int = -1  # the latest whose validation the callbacks and `Best` have seen
+    was_stopped: bool = False  # by a callback
     run_id: str = field(default_factory=new_run_id)
 
     @property

@@ -26,13 +26,19 @@ class RunState:
         self._origin = file.origin if file else None
         self._saved = file.parts() if file else None
         self._parts: dict[str, Part] = {}
+        self._optional: set[str] = set()
 
-    def add(self, name: str, part: P) -> P:
-        """Put a part into every checkpoint. If the run resumes, restore the part now."""
+    def add(self, name: str, part: P, optional: bool = False) -> P:
+        """Put a part into every checkpoint. If the run resumes, restore the part now.
+
+        An optional part is left out while its state is empty, and gets that if it was left out.
+        """
+        if optional:
+            self._optional.add(name)
         self._parts[name] = part
         if self._saved is None:
             return part
-        state = self.take_saved(name)
+        state = self._saved.pop(name, {}) if optional else self.take_saved(name)
         try:
             part.load_state_dict(state)
         except CheckpointError as error:
@@ -52,7 +58,15 @@ class RunState:
             raise CheckpointError(f"{self._origin} is damaged: it lacks its {name}.")
         return self._saved.pop(name)
 
+    def drop_the_rest(self) -> None:
+        """Let go of what no part has taken, such as an average that is no longer kept."""
+        if self._saved is not None:
+            self._saved.clear()
+
     def write(self, path: str, **entries: dict[str, Any]) -> None:
         """Write a checkpoint of all parts, with further entries that are only a record."""
         states = {name: part.state_dict() for name, part in self._parts.items()}
-        checkpoint.write(path, states | entries)
+        kept = {
+            name: state for name, state in states.items() if state or name not in self._optional
+        }
+        checkpoint.write(path, kept | entries)

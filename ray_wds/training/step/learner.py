@@ -1,19 +1,22 @@
 """One optimizer step over a global batch, with DDP where there are several ranks."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import _foreach_mul_, nn
-from torch.nn.parallel import DistributedDataParallel
 
 from ray_wds.data.loader.loader import BatchInfo
 from ray_wds.training.group import Group
-from ray_wds.training.step.objective import BatchResult, Objective
+from ray_wds.training.step import modes
+from ray_wds.training.step.objective import BatchResult, Count, Objective
 from ray_wds.training.step.optimizers import LossScaler, Optimizer
+from ray_wds.training.step.parallel import Parallel, Pass
 from ray_wds.training.step.seeds import seed_step
+
+_AS_IS = contextlib.nullcontext()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,6 +24,7 @@ class StepOptions:
     """The config's keys that a step reads."""
 
     seed: int
+    batch_transform: Callable[[Any], Any]
     clip_grad: float | None
     find_unused_parameters: bool
     may_skip: bool  # whether a rank may have fewer samples than were planned
@@ -41,80 +45,114 @@ class Learner:
         self.model, self.objective = model, objective
         self.optimizer, self.scaler = optimizer, scaler
         self._group, self._options = group, options
-        self._parallel: nn.Module = model
+        self._pass = Pass(model, objective)
+        self._parallel: Parallel | None = None
+        self._of_loss = objective.loss.trained_parameters(model)
+        self._parameters = [*model.parameters(), *self._of_loss.values()]
+        trained = set(self._parameters)
+        self._of_teacher = [p for p in objective.loss.module.parameters() if p not in trained]
 
     def join_ranks(self, example: Any) -> None:
-        """Wrap the model in DDP, and run forward and backward on a batch that is then thrown away.
+        """Start DDP, and run forward and backward on a batch that is then thrown away.
 
         DDP regroups its buckets after the first backward pass, which changes the rounding. Without
         that, a resumed run would not round as an unbroken one does.
         """
-        device = self._group.device
         if self._group.size == 1:
             return
-        self._parallel = DistributedDataParallel(
-            self.model,
-            device_ids=[device] if device.type == "cuda" else None,
-            find_unused_parameters=self._options.find_unused_parameters,
-            gradient_as_bucket_view=True,
-        )
-        with self._buffers_kept():
-            self.objective(self._parallel, example, 0).loss.backward()
-        self.model.zero_grad()
+        find_unused = self._options.find_unused_parameters
+        ignored = self.objective.loss.constant_names()
+        if self._of_loss and not find_unused:
+            ignored += self._unused_by_loss(example)
+        self._parallel = Parallel(self._pass, self._group, ignored, find_unused)
+        with self._guards(samples=0):
+            self._parallel(example, 1).loss.backward()
+        self._pass.zero_grad()
 
     def learn(self, step: int, micro_batches: list[Any], info: BatchInfo) -> list[BatchResult]:
         """Learn from this rank's part of a global batch, and return each micro-batch's result.
 
-        DDP averages over the ranks. Weighting each micro-batch by its share of the global batch
-        turns that into the gradient of the global batch's mean loss.
+        The gradient is that of the loss summed over the global batch and divided by its count.
+        Where that count is known only afterwards, the backward passes divide by an estimate, which
+        keeps fp16 in range, and the gradients are then corrected.
         """
-        group = self._group
-        seed_step(self._options.seed, step, group.rank, group.device)
+        group, options, passes = self._group, self._options, len(micro_batches)
+        seed_step(options.seed, step, group.rank, group.device)
         results = []
-        for i, (batch, samples) in enumerate(
-            zip(micro_batches, info.micro_batch_samples, strict=True)
-        ):
-            is_final = i == len(micro_batches) - 1
-            # A stand-in has no weight, but it must run, or the other ranks would wait for it.
-            keep_buffers = contextlib.nullcontext() if samples else self._buffers_kept()
-            with self._syncing(is_final), keep_buffers:
-                result = self.objective(self._parallel, batch, samples)
-                weight = result.counted * group.size / info.global_samples
-                self.scaler.scale(result.loss if weight == 1 else result.loss * weight).backward()
-            if samples:
+        divisor: Count = info.global_samples
+        for i, samples in enumerate(info.micro_batch_samples):
+            batch = options.batch_transform(micro_batches[i])
+            is_known = not options.may_skip and self.objective.counts_samples(batch)
+            with self._syncing(i == passes - 1), self._guards(samples):
+                result = self._forward(batch, max(samples, 1))
+                counted = result.counted if samples else 0
+                if i == 0 and not is_known:
+                    estimate = passes * self._over_ranks(counted)
+                    divisor = torch.where(estimate > 0, estimate, divisor)
+                self._backward(result.loss, counted, divisor)
+            if not _is_zero(counted):
                 results.append(result)
-        if self._options.may_skip:
-            self._make_up_for_skips(info)
+        if passes > 1 and not is_known:
+            self._correct(divisor, sum(result.counted for result in results))
         self._update()
         return results
 
     def is_finite(self) -> bool:
-        return bool(torch.stack([p.isfinite().all() for p in self.model.parameters()]).all())
+        return bool(torch.stack([p.isfinite().all() for p in self._parameters]).all())
 
-    def _make_up_for_skips(self, info: BatchInfo) -> None:
-        """Make the gradient a mean over the good samples. Their sum stays on the device."""
-        good = self._group.add_up(torch.full((), float(info.samples), device=self._group.device))
-        gradients = [p.grad for p in self.model.parameters() if p.grad is not None]
-        _foreach_mul_(gradients, info.global_samples / good.clamp(min=1))
+    def _forward(self, batch: Any, samples: int) -> BatchResult:
+        if self._parallel is None:
+            return self.objective(self.model, batch, samples)
+        return self._parallel(batch, samples)
+
+    def _backward(self, loss: torch.Tensor, counted: Count, divisor: Count) -> None:
+        """A batch in which nothing counts must run too, or the other ranks would wait for it."""
+        weight = counted * self._group.size / divisor  # DDP divides by the number of ranks
+        is_whole = not isinstance(weight, torch.Tensor) and weight == 1
+        with modes.gradients_dropped(self._parameters) if _is_zero(counted) else _AS_IS:
+            self.scaler.scale(loss if is_whole else loss * weight).backward()
+
+    def _correct(self, divisor: Count, counted: Count) -> None:
+        total = self._over_ranks(counted)
+        gradients = [p.grad for p in self._parameters if p.grad is not None]
+        _foreach_mul_(gradients, torch.where(total > 0, divisor / total, 1).float())
+
+    def _over_ranks(self, counted: Count) -> torch.Tensor:
+        zero = torch.zeros((), dtype=torch.float64, device=self._group.device)
+        return self._group.add_up(zero + counted)
 
     def _update(self) -> None:
         optimizer = self.optimizer.inner
         if self._options.clip_grad:
             self.scaler.unscale_(optimizer)
-            nn.utils.clip_grad_norm_(self.model.parameters(), self._options.clip_grad)
+            nn.utils.clip_grad_norm_(self._parameters, self._options.clip_grad)
         self.scaler.step(optimizer)
         self.scaler.update()
-        optimizer.zero_grad()
+        for parameter in (*self._parameters, *self._of_teacher):
+            parameter.grad = None
 
     def _syncing(self, sync: bool) -> contextlib.AbstractContextManager[Any]:
-        if sync or not isinstance(self._parallel, DistributedDataParallel):
-            return contextlib.nullcontext()
-        return self._parallel.no_sync()
+        return self._parallel.syncing(sync) if self._parallel else _AS_IS
+
+    def _guards(self, samples: int) -> contextlib.AbstractContextManager[Any]:
+        return _AS_IS if samples > 1 else self._guarded(is_stand_in=samples == 0)
 
     @contextlib.contextmanager
-    def _buffers_kept(self) -> Iterator[None]:
-        """Undo what a forward pass does to buffers, such as BatchNorm's statistics."""
-        before = [buffer.clone() for buffer in self.model.buffers()]
-        yield
-        for buffer, value in zip(self.model.buffers(), before, strict=True):
-            buffer.detach().copy_(value)
+    def _guarded(self, is_stand_in: bool) -> Iterator[None]:
+        buffers = modes.buffers_kept(self._pass) if is_stand_in else _AS_IS
+        with modes.lone_samples_allowed(self._pass), buffers:
+            yield
+
+    def _unused_by_loss(self, example: Any) -> list[str]:
+        """Name the loss's parameters that get no gradient, like a teacher's under `no_grad`."""
+        with self._guards(samples=0):
+            loss = self.objective(self.model, example, 1).loss
+            gradients = torch.autograd.grad(loss, list(self._of_loss.values()), allow_unused=True)
+        pairs = zip(self._of_loss, gradients, strict=True)
+        used = self._group.sum_by_name({name: float(each is not None) for name, each in pairs})
+        return [name for name, ranks in used.items() if not ranks]
+
+
+def _is_zero(counted: Count) -> bool:
+    """A count on the device is not looked at. The objective has made its zero harmless."""
+    return not isinstance(counted, torch.Tensor) and counted == 0

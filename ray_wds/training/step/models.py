@@ -1,15 +1,15 @@
 """Builds the model that a config names."""
 
-import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 from torch import nn
-from torch.nn.modules.batchnorm import _BatchNorm
 
-from ray_wds.base.errors import ConfigError, unknown
-from ray_wds.training.named import resolve
+from ray_wds.base.errors import ConfigError
+from ray_wds.base.values import as_count, as_truth
+from ray_wds.training.config.named import check_keywords, resolve, takes
+from ray_wds.training.step import published
 
 
 class Trivial(nn.LazyLinear):
@@ -48,37 +48,57 @@ def small_cnn(num_classes: int) -> nn.Module:
 
 
 _BUILT_IN: dict[str, Callable[..., nn.Module]] = {"trivial": Trivial, "small_cnn": small_cnn}
-# These would return auxiliary outputs, which a plain loss cannot take.
-_WITH_AUXILIARY = ("googlenet", "inception_v3")
 
 
-def build_model(model: str | Callable[..., nn.Module], num_classes: int) -> nn.Module:
+def build_model(
+    model: str | Callable[..., nn.Module],
+    num_classes: int,
+    pretrained: bool = False,
+    model_args: Mapping[str, Any] | None = None,
+) -> nn.Module:
     """Build a model as `train_loop` does, for instance to load a checkpoint into it.
 
     model = build_model("resnet18", num_classes=10)
     model.load_state_dict(torch.load("checkpoint.pt", weights_only=True)["model"])
     """
-    built = find_factory(model)(num_classes=num_classes)
-    if not isinstance(built, nn.Module):
-        raise ConfigError(f"The model's factory returned a {type(built).__name__}, not a module.")
-    return built
+    classes, pretrained = as_count("num_classes", num_classes), as_truth("pretrained", pretrained)
+    return ModelRecipe(model, classes, pretrained, model_args).build(fetch_weights=True)
 
 
-def has_batch_norm(model: nn.Module) -> bool:
-    return any(isinstance(module, _BatchNorm) for module in model.modules())
+class ModelRecipe:
+    """A model's factory with its keywords, checked as far as that goes without building it."""
 
+    def __init__(
+        self, model: Any, num_classes: int, pretrained: bool, keywords: Mapping[str, Any] | None
+    ) -> None:
+        if isinstance(model, nn.Module):
+            raise ConfigError("model must be a factory, not a module: lambda num_classes: Net().")
+        self._name, self._pretrained = model, pretrained
+        self._keywords = dict(keywords or {})
+        self._is_published = isinstance(model, str) and ":" not in model and model not in _BUILT_IN
+        if self._is_published:
+            published.check_name(model, others=_BUILT_IN)
+            self._keywords.setdefault("num_classes", num_classes)
+            return
+        self._factory = _BUILT_IN[model] if model in list(_BUILT_IN) else resolve("model", model)
+        check_keywords("model_args", self._factory, self._keywords)
+        if takes(self._factory, "num_classes"):
+            self._keywords.setdefault("num_classes", num_classes)
+        if pretrained and not takes(self._factory, "pretrained"):
+            raise ConfigError(
+                "pretrained needs a torchvision or timm model, or a factory that takes it. "
+                "For weights in a file, use init_from."
+            )
+        if pretrained:
+            self._keywords["pretrained"] = True
 
-def find_factory(model: Any) -> Callable[..., nn.Module]:
-    if isinstance(model, nn.Module):
-        raise ConfigError("model must be a factory, not a module: lambda num_classes: MyModel().")
-    if not isinstance(model, str) or ":" in model:
-        return resolve("model", model)
-    if model in _BUILT_IN:
-        return _BUILT_IN[model]
-    from torchvision import models
-
-    names = models.list_models(module=models)
-    if model not in names:
-        raise unknown("model", model, [*names, *_BUILT_IN])
-    options = {"aux_logits": False, "init_weights": True} if model in _WITH_AUXILIARY else {}
-    return functools.partial(models.get_model, model, **options)
+    def build(self, fetch_weights: bool) -> nn.Module:
+        """Without `fetch_weights`, a published model is built only to be loaded into."""
+        if self._is_published:
+            return published.build(self._name, self._keywords, self._pretrained, fetch_weights)
+        built = self._factory(**self._keywords)
+        if not isinstance(built, nn.Module):
+            raise ConfigError(
+                f"The model's factory returned a {type(built).__name__}, not a module."
+            )
+        return built

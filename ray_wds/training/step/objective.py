@@ -1,65 +1,186 @@
 """The step function: from a model and a batch to a loss, a count and named sums."""
 
 import contextlib
-from collections.abc import Callable
+import math
+import numbers
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
 from ray_wds.base.errors import ConfigError
+from ray_wds.base.tensors import map_tensors
+from ray_wds.training.step.losses import Loss
+
+Count = float | torch.Tensor  # a tensor is float64, and stays on its device
 
 _AUTOCAST_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
+_TOP = 5
+_NOT_MEANS = ("loss", "count", "output", "target")  # in what `compute_loss` returns
+
+
+class Sum(NamedTuple):
+    """A metric's sum, and how many things it is over."""
+
+    total: torch.Tensor | float
+    over: Count
 
 
 class BatchResult(NamedTuple):
     """What a forward pass yields. Its tensors stay on the device, so that no step waits for it."""
 
     loss: torch.Tensor  # a mean
-    counted: int  # how many things the loss is the mean over
-    sums: dict[str, torch.Tensor]  # other metrics, each summed over the same things
+    counted: Count  # what the loss is the mean over
+    sums: dict[str, Sum]
+    # Only `Objective.examine` gives these, for the user's metrics and for predictions.
+    output: Any = None
+    target: Any = None
+    targets: Count = 0  # `counted`, without class weights
 
 
-# Takes a model, a batch, and the number of samples in the batch.
-Objective = Callable[[nn.Module, Any, int], BatchResult]
+class Objective(ABC):
+    """Runs a model on a batch and judges it."""
 
-
-class PairObjective:
-    """The objective for batches of (input, target): `loss(model(input), target)`."""
-
-    def __init__(self, loss: Callable[..., Any], amp: str | None, device: torch.device) -> None:
-        self._loss = loss.to(device) if isinstance(loss, nn.Module) else loss
+    def __init__(
+        self, loss: Loss, device: torch.device, *, amp: str | None, channels_last: bool
+    ) -> None:
+        self.loss = loss
+        self._channels_last = channels_last
         self._autocast: contextlib.AbstractContextManager[Any] = contextlib.nullcontext()
         if amp:
             self._autocast = torch.autocast(device.type, _AUTOCAST_TYPES[amp])
 
+    @abstractmethod
+    def __call__(self, model: nn.Module, batch: Any, samples: int) -> BatchResult:
+        """Judge a batch that holds this many samples."""
+
+    @abstractmethod
+    def examine(self, model: nn.Module, batch: Any, samples: int, with_output: bool) -> BatchResult:
+        """Judge a batch for validation, which may cost more."""
+
+    def counts_samples(self, batch: Any) -> bool:
+        """Tell whether the count is sure to be the samples. All ranks give the same answer."""
+        return False
+
+    def probe(self, model: nn.Module, batch: Any) -> None:
+        """Run the model once, so that its lazy layers take their sizes."""
+        self(model, batch, 1)
+
+    def forward(self, model: Callable[[Any], Any], inputs: Any) -> Any:
+        with self._autocast:
+            return model(self._arranged(inputs))
+
+    def _arranged(self, inputs: Any) -> Any:
+        return map_tensors(_as_channels_last, inputs) if self._channels_last else inputs
+
+
+class PairObjective(Objective):
+    """The objective for batches of (input, target): `loss(model(input), target)`.
+
+    Attributes:
+        labels_are_checked: Whether a label per sample is known to be a class's number.
+    """
+
+    labels_are_checked = False
+
     def __call__(self, model: nn.Module, batch: Any, samples: int) -> BatchResult:
         inputs, target = split_pair(batch)
+        return self.judge(self.forward(model, inputs), target, samples, top=False)
+
+    def examine(self, model: nn.Module, batch: Any, samples: int, with_output: bool) -> BatchResult:
+        inputs, target = split_pair(batch)
+        return self.judge(self.forward(model, inputs), target, samples, top=True)
+
+    def probe(self, model: nn.Module, batch: Any) -> None:
+        self.forward(model, split_pair(batch)[0])
+
+    def counts_samples(self, batch: Any) -> bool:
+        settings = self.loss.cross_entropy
+        if settings is None:
+            return True
+        return settings.weight is None and self._are_plain_labels(split_pair(batch)[1])
+
+    def judge(self, output: Any, target: Any, samples: int, top: bool) -> BatchResult:
+        """Judge a model's output. `top` adds what only validation needs."""
         with self._autocast:
-            output = model(inputs)
-            loss = self._loss(output, target)
-        if not isinstance(loss, torch.Tensor) or loss.ndim:
-            got = f"shape {tuple(loss.shape)}" if isinstance(loss, torch.Tensor) else repr(loss)
-            raise ConfigError(f"loss must return one tensor value, the batch's mean, not {got}.")
-        if not _is_classification(output, target):
-            return BatchResult(loss, samples, {})
-        right = (output.detach().argmax(1) == target).sum()
-        if target.numel() != samples:  # each sample counts for the share that it has right
-            right = right.double() * (samples / target.numel())
-        return BatchResult(loss, samples, {"acc": right})
+            loss = _one_value("loss", self.loss.function(output, target))
+        counted: Count = samples
+        settings = self.loss.cross_entropy
+        if settings is not None and not self.counts_samples((None, target)):
+            counted = settings.count_in(target)
+            loss = _zero_if_nothing_counts(loss, output, counted, settings.weight is not None)
+        sums = self._accuracies(output, target, top) if is_classification(output, target) else {}
+        if not top:
+            return BatchResult(loss, counted, sums)
+        targets = sums["acc"].over if settings is not None and sums else counted
+        return BatchResult(loss, counted, sums, output, target, targets)
+
+    def _accuracies(self, output: torch.Tensor, target: torch.Tensor, top: bool) -> dict[str, Sum]:
+        """Targets that name no class, such as padding, are neither right nor wrong."""
+        output, classes = output.detach(), output.shape[1]
+        right = {"acc": output.argmax(1) == target}
+        if top and classes > _TOP:
+            right["acc5"] = (output.topk(_TOP, 1).indices == target.unsqueeze(1)).any(1)
+        if self._are_plain_labels(target):
+            return {name: Sum(hits.sum(), len(target)) for name, hits in right.items()}
+        labels = target.long()
+        counts = (labels >= 0) & (labels < classes) & (labels != self.loss.ignored_label)
+        over = counts.sum(dtype=torch.float64)
+        return {name: Sum((hits & counts).sum(), over) for name, hits in right.items()}
+
+    def _are_plain_labels(self, target: Any) -> bool:
+        return self.labels_are_checked and isinstance(target, torch.Tensor) and target.ndim == 1
+
+
+class OwnObjective(Objective):
+    """The objective for any batch: the user's `compute_loss(model, batch)`."""
+
+    def __call__(self, model: nn.Module, batch: Any, samples: int) -> BatchResult:
+        return _result_of(self._compute(model, batch), samples)
+
+    def examine(self, model: nn.Module, batch: Any, samples: int, with_output: bool) -> BatchResult:
+        if not with_output:
+            return self(model, batch, samples)
+        with _outputs_of(model) as outputs:
+            returned = self._compute(model, batch)
+        result = _result_of(returned, samples)
+        output = returned.get("output", outputs[-1] if outputs else None)
+        target = returned.get("target", batch[1] if is_pair(batch) else None)
+        return result._replace(output=logits_in(output), target=target, targets=result.counted)
+
+    def _compute(self, model: nn.Module, batch: Any) -> dict[str, Any]:
+        with self._autocast:
+            returned = self.loss.function(model, self._arranged(batch))
+        if not isinstance(returned, Mapping):
+            return {"loss": returned}
+        if "loss" not in returned:
+            raise ConfigError(f"compute_loss returned {list(returned)}, without a 'loss'.")
+        if hasattr(returned, "to_tuple"):  # a Hugging Face model's output, with much else in it
+            return {"loss": returned["loss"], "output": returned}
+        return dict(returned)
+
+
+def is_pair(batch: Any) -> bool:
+    return isinstance(batch, list | tuple) and len(batch) == 2
 
 
 def split_pair(batch: Any) -> tuple[Any, Any]:
-    if not isinstance(batch, list | tuple) or len(batch) != 2:
+    if not is_pair(batch):
         length = f" of {len(batch)}" if isinstance(batch, list | tuple) else ""
         raise ConfigError(
             "transform must return a pair (input, target), but a batch is a "
-            f"{type(batch).__name__}{length}."
+            f"{type(batch).__name__}{length}. For other batches, give compute_loss(model, batch)."
         )
     return batch[0], batch[1]
 
 
-def _is_classification(output: Any, target: Any) -> bool:
+def logits_in(output: Any) -> Any:
+    return getattr(output, "logits", output)
+
+
+def is_classification(output: Any, target: Any) -> bool:
     return (
         isinstance(output, torch.Tensor)
         and isinstance(target, torch.Tensor)
@@ -68,3 +189,60 @@ def _is_classification(output: Any, target: Any) -> bool:
         and output.shape[1] > 1
         and output.shape[2:] == target.shape[1:]
     )
+
+
+def _result_of(returned: dict[str, Any], samples: int) -> BatchResult:
+    loss = _one_value("compute_loss", returned["loss"])
+    counted = float(_scalar("count", returned.get("count", samples)))  # this waits for the device
+    if not 0 <= counted < math.inf:
+        raise ConfigError(f"compute_loss returned a count of {counted}. It must be 0 or more.")
+    means = {name: value for name, value in returned.items() if name not in _NOT_MEANS}
+    sums = {name: Sum(_scalar(name, mean) * counted, counted) for name, mean in means.items()}
+    return BatchResult(loss, counted, sums)
+
+
+def _scalar(name: str, value: Any) -> torch.Tensor | float:
+    if name == "samples":
+        raise ConfigError("compute_loss cannot return 'samples', since val_samples is taken.")
+    if isinstance(value, numbers.Real):
+        return float(value)
+    if isinstance(value, torch.Tensor) and value.numel() == 1:
+        return value.detach().reshape(()).double()
+    raise ConfigError(f"compute_loss must return one number as {name!r}, not {_shown(value)}.")
+
+
+def _one_value(key: str, loss: Any) -> torch.Tensor:
+    if not isinstance(loss, torch.Tensor) or loss.ndim:
+        raise ConfigError(
+            f"{key} must return one tensor value, the batch's mean, not {_shown(loss)}."
+        )
+    return loss
+
+
+def _shown(value: Any) -> str:
+    return f"shape {tuple(value.shape)}" if isinstance(value, torch.Tensor) else repr(value)
+
+
+def _zero_if_nothing_counts(
+    loss: torch.Tensor, output: torch.Tensor, counted: Count, has_weights: bool
+) -> torch.Tensor:
+    """A mean over nothing is NaN. Its gradient is zero, except for classes whose weight is zero."""
+    if not isinstance(counted, torch.Tensor):
+        return loss
+    counts = counted > 0
+    if has_weights and output.requires_grad:
+        output.register_hook(lambda gradient: torch.where(counts, gradient, 0))
+    return torch.where(counts, loss, 0)
+
+
+def _as_channels_last(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.contiguous(memory_format=torch.channels_last) if tensor.ndim == 4 else tensor
+
+
+@contextlib.contextmanager
+def _outputs_of(model: nn.Module) -> Iterator[list[Any]]:
+    """Collect what the model returns. Compiled code would not notice the hook."""
+    outputs: list[Any] = []
+    hook = model.register_forward_hook(lambda _, inputs, output: outputs.append(output))
+    with hook, torch.compiler.set_stance("force_eager"):
+        yield outputs

@@ -1,20 +1,83 @@
 """Builds the optimizer, and restores its state without its settings."""
 
-import inspect
-from collections.abc import Callable
+import functools
+import logging
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 from torch import nn
 
-from ray_wds.base.errors import unknown
+from ray_wds.base.errors import ConfigError, unknown
+from ray_wds.training.config.keys import Default
+from ray_wds.training.config.named import (
+    check_keywords,
+    named_parameters,
+    resolve,
+    takes_any_keyword,
+)
 from ray_wds.training.errors import CheckpointError
-from ray_wds.training.named import resolve
 
+log = logging.getLogger(__name__)
+
+_OF_LOSS = "of_loss"  # marks the group of the loss's parameters
 _BUILT_IN: dict[str, Callable[..., Any]] = {"sgd": torch.optim.SGD, "adamw": torch.optim.AdamW}
 
 
-def find_optimizer(optimizer: Any) -> Callable[..., torch.optim.Optimizer]:
+class OptimizerRecipe:
+    """An optimizer's factory, with the keywords that it will be given.
+
+    Args:
+        settings: The config's lr, momentum and weight_decay. A `Default` yields to the factory's.
+        keywords: `optimizer_args`, which are passed as they are.
+    """
+
+    def __init__(
+        self, optimizer: Any, settings: dict[str, float], keywords: Mapping[str, Any] | None
+    ) -> None:
+        self._factory = factory = _find_factory(optimizer)
+        check_keywords("optimizer_args", factory, keywords)
+        self._named = named_parameters(factory)
+        bound = factory.keywords if isinstance(factory, functools.partial) else {}
+        self._keywords: dict[str, Any] = {}
+        self._unused: list[str] = []
+        for name, value in settings.items():
+            is_given = not isinstance(value, Default)
+            through_kwargs = takes_any_keyword(factory) and (is_given or name == "lr")
+            if not (name in self._named or through_kwargs):
+                if is_given:
+                    self._unused.append(name)
+            elif is_given or name not in bound:
+                self._keywords[name] = float(value)
+        self._keywords.update(keywords or {})
+
+    def warn_of_unused_keys(self) -> None:
+        for name in self._unused:
+            log.warning("The optimizer takes no %s, so that key has no effect.", name)
+
+    def build(
+        self, model: nn.Module, of_loss: list[nn.Parameter], fuse: bool
+    ) -> torch.optim.Optimizer:
+        """The loss's parameters become a last group. `fuse` applies to the built-in optimizers."""
+        keywords: dict[str, Any] = dict(self._keywords)
+        if fuse and self._factory in _BUILT_IN.values():
+            keywords.setdefault("fused", True)
+        if "model" in self._named:
+            keywords["model"] = model
+        if self._named[:1] == ["model"]:
+            built = self._factory(**keywords)
+        else:
+            built = self._factory([p for p in model.parameters() if p.requires_grad], **keywords)
+        if not hasattr(built, "param_groups"):
+            raise ConfigError(f"The optimizer's factory returned a {type(built).__name__}.")
+        taken = {parameter for group in built.param_groups for parameter in group["params"]}
+        rest = [parameter for parameter in of_loss if parameter not in taken]
+        if rest:
+            built.add_param_group({"params": rest, _OF_LOSS: True})
+        return built
+
+
+def _find_factory(optimizer: Any) -> Callable[..., torch.optim.Optimizer]:
     if not isinstance(optimizer, str) or ":" in optimizer:
         return resolve("optimizer", optimizer)
     if optimizer.lower() not in _BUILT_IN:
@@ -23,53 +86,66 @@ def find_optimizer(optimizer: Any) -> Callable[..., torch.optim.Optimizer]:
 
 
 class Optimizer:
-    """A torch optimizer whose learning rate, momentum and decay never come from a checkpoint.
+    """A torch optimizer whose learning rate, momentum and decay never come from a checkpoint."""
 
-    Args:
-        settings: Keywords for the factory, which is given those that it names.
-        fuse: Whether to ask a built-in optimizer for its fused form.
-    """
-
-    def __init__(
-        self, optimizer: Any, model: nn.Module, settings: dict[str, float], fuse: bool
-    ) -> None:
-        factory = find_optimizer(optimizer)
-        accepted = inspect.signature(factory).parameters
-        options: dict[str, Any] = {name: settings[name] for name in settings if name in accepted}
-        if any(each.kind is each.VAR_KEYWORD for each in accepted.values()):
-            options["lr"] = settings["lr"]
-        if fuse and factory in _BUILT_IN.values():
-            options["fused"] = True
-        self.inner = factory([p for p in model.parameters() if p.requires_grad], **options)
-        self._peak_rates = [float(group["lr"]) for group in self.inner.param_groups]
+    def __init__(self, inner: torch.optim.Optimizer) -> None:
+        self.inner = inner
+        self._peak_rates = [float(group["lr"]) for group in inner.param_groups]
+        self._set_rates = list(self._peak_rates)  # what we last put into the groups
+        self._adjustments = [1.0] * len(self._peak_rates)  # what callbacks have multiplied them by
         self._start_momentum()
 
     @property
     def lr(self) -> float:
-        return float(self.inner.param_groups[0]["lr"])
+        return self._set_rates[0]
 
     def scale_lr(self, factor: float) -> None:
-        for group, peak in zip(self.inner.param_groups, self._peak_rates, strict=True):
-            group["lr"] = peak * factor
+        self._note_adjustments()
+        for i, group in enumerate(self.inner.param_groups):
+            group["lr"] = self._set_rates[i] = self._peak_rates[i] * self._adjustments[i] * factor
 
     def state_dict(self) -> dict[str, Any]:
-        return self.inner.state_dict() | {"kind": type(self.inner).__name__}
+        self._note_adjustments()
+        ours = {"kind": type(self.inner).__name__, "lr_adjustments": list(self._adjustments)}
+        return self.inner.state_dict() | ours
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         current = self.state_dict()
-        if _outline(state) != _outline(current):
+        saved_groups, built_groups = list(state["param_groups"]), current["param_groups"]
+        if _OF_LOSS in built_groups[-1] and _OF_LOSS not in saved_groups[-1]:
+            saved_groups.append(built_groups[-1])  # the first release did not train them
+        theirs, ours = (
+            _outline(state["kind"], saved_groups),
+            _outline(current["kind"], built_groups),
+        )
+        if theirs != ours:
             raise CheckpointError(
-                f"its optimizer is {_outline(state)}, and the config's is {_outline(current)}. "
+                f"its optimizer is {theirs}, and the config's is {ours}. "
                 "To take only the weights, use init_from under another name"
             )
         # A group's settings stay as they were built. What the optimizer added to it is restored.
         settings = [*self.inner.defaults, "params"]
         groups = [
             saved | {key: built[key] for key in settings if key in built}
-            for saved, built in zip(state["param_groups"], current["param_groups"], strict=True)
+            for saved, built in zip(saved_groups, built_groups, strict=True)
         ]
         self.inner.load_state_dict({"state": state["state"], "param_groups": groups})
+        adjustments = state.get("lr_adjustments", [])
+        self._adjustments[: len(adjustments)] = adjustments
         self._start_momentum()
+
+    def _note_adjustments(self) -> None:
+        """Keep a callback's change to a rate, which the schedule would otherwise overwrite."""
+        groups = self.inner.param_groups
+        if len(groups) != len(self._peak_rates):
+            raise ConfigError(
+                "The optimizer's groups have changed, which neither DDP nor a checkpoint can "
+                "follow. To train more layers, start another run with init_from."
+            )
+        for i, group in enumerate(groups):
+            if group["lr"] != self._set_rates[i] and self._set_rates[i]:
+                self._adjustments[i] *= float(group["lr"]) / self._set_rates[i]
+                self._set_rates[i] = float(group["lr"])
 
     def _start_momentum(self) -> None:
         """Fused SGD leaves new momentum buffers unset if the scaler skips their first step."""
@@ -92,6 +168,5 @@ class LossScaler(torch.amp.GradScaler):
             super().load_state_dict(state_dict)
 
 
-def _outline(state: dict[str, Any]) -> str:
-    sizes = [len(group["params"]) for group in state["param_groups"]]
-    return f"{state['kind']} over {sizes} tensors"
+def _outline(kind: str, groups: list[dict[str, Any]]) -> str:
+    return f"{kind} over {[len(group['params']) for group in groups]} tensors"

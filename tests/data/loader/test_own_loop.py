@@ -31,7 +31,7 @@ def test_batch_info_describes_each_batch(source):
     loader = Loader(source, global_batch_size=10, rank=1, world_size=2, **all_but(5, 15, 16))
     assert loader.samples_per_epoch == 23
     assert not loader.is_stand_in
-    assert [tuple(loader.batch_info) for _ in loader] == [
+    assert [loader.batch_info[:-1] for _ in loader] == [
         (4, 1, 10, [4], True, False),
         (1, 2, 7, [1], False, False),
         (3, 0, 6, [3], False, True),
@@ -138,3 +138,18 @@ def test_a_pickled_loader_takes_the_rank_of_its_new_environment(source, monkeypa
     pickled = pickle.dumps(Loader(source, 2))
     monkeypatch.setenv("RANK", "1")
     assert numbers(next(iter(pickle.loads(pickled)))) == [2, 3]
+
+
+def test_max_micro_batch_cuts_a_long_step_further_and_keys_name_the_samples(tmp_path):
+    pattern = write_shards(tmp_path, [13])
+    options = {"batch_size": 2, "micro_batches": 1, "max_micro_batch": 2, "with_keys": True}
+    sizes, seen = [], []
+    for loader in ranks(pattern, 3, **options):
+        for batches in loader:
+            assert [key for key, _ in loader.batch_info.keys] == flat(b["__key__"] for b in batches)
+            seen += loader.batch_info.keys
+            sizes.append(loader.batch_info.micro_batch_samples)
+    assert sizes == [[2], [2, 1], [2], [1, 1], [2], [1, 1]]
+    assert set(seen) == {(str(number), f"{tmp_path}/shard-000.tar") for number in range(13)}
+    with pytest.raises(ConfigError, match="needs micro_batches"):
+        Loader(pattern, max_micro_batch=2)

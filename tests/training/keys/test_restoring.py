@@ -8,7 +8,7 @@ from ray_wds import CheckpointError
 from tests.support.processes import on_ranks
 from tests.support.runs import checkpoints, load
 from tests.support.shards import write_shards
-from tests.training.keys.toy import EPOCH, TRAIN_COUNTS, by_hand, unreadable
+from tests.training.keys.toy import EPOCH, TRAIN_COUNTS, by_hand, in_batches, unreadable
 
 STOP = 8  # the second step of the second epoch
 
@@ -89,7 +89,9 @@ def test_a_finished_runs_metrics_are_restored(train, val_shards):
 def test_the_global_batch_is_restored_at_another_world_size(train):
     keys = {"global_batch_size": None, "batch_size": 2}
     on_ranks(2, lambda: train(max_steps=2, **keys))
-    assert train(**keys).batches == EPOCH[2:]
+    run = train(**keys)
+    assert run.batches == in_batches(range(8, 24), 2)  # more passes, and not larger ones
+    run.assert_weights_of(by_hand())
 
 
 @pytest.mark.keys("allow_changed_data")

@@ -11,6 +11,8 @@ import pytest
 import torch
 
 from ray_wds import CheckpointError, build_model, train_loop
+from ray_wds.training.group import Group
+from ray_wds.training.state import sharing
 from tests.support.processes import Ranks, on_ranks, wait_until
 from tests.support.runs import assert_same_weights, checkpoints, load
 from tests.support.shards import write_images
@@ -152,7 +154,7 @@ def flip_a_weight(path):
     [
         (lambda path: os.truncate(path, 900), {}, "is damaged"),
         (flip_a_weight, {}, "is damaged.*checksum"),
-        (lambda path: torch.save(load(path) | {"format": 2}, path), {}, "format 2.*Upgrade"),
+        (lambda path: torch.save(load(path) | {"format": 3}, path), {}, "format 3.*Upgrade"),
         (None, {"model": "small_cnn"}, "its model is trivial and the config's is small_cnn"),
         (None, {"num_classes": 5}, r"weight is \(3, 192\) there and \(5, 192\) here"),
         (None, {"optimizer": "adamw"}, "optimizer is SGD .* AdamW"),
@@ -213,3 +215,18 @@ def test_shards_and_checkpoints_on_a_failing_s3(config, tmp_path, s3):
     stored = [path.read_bytes() for path in (s3.root / "runs").rglob("*") if path.is_file()]
     assert not any(b"not-a-real-secret" in data for data in stored)
     assert train_loop(config | {"resume_from": "s3://bucket/runs/run", "epochs": 3})["step"] == 24
+
+
+def test_all_ranks_get_a_checkpoints_tensors_as_they_were():
+    def shared():
+        weight = torch.arange(24.0).view(1, 2, 3, 4).contiguous(memory_format=torch.channels_last)
+        state = {"weight": weight, "tied": weight[0], "half": weight.bfloat16(), "none": weight[:0]}
+        state["sparse"] = torch.eye(3).to_sparse()
+        sharing._CHUNK_BYTES = 10
+        got = sharing.loaded_once(Group(torch.device("cpu")), lambda: state)
+        torch.testing.assert_close(got, state, rtol=0, atol=0)
+        assert got["weight"].stride() == weight.stride()
+        assert got["tied"].data_ptr() == got["weight"].data_ptr()
+        return got is state
+
+    assert on_ranks(2, shared) == [True, False]

@@ -1,6 +1,8 @@
 """The kinds of key that `TrainConfig` has: how each is checked, and what flag it becomes."""
 
 import functools
+import math
+import re
 from collections.abc import Callable
 from dataclasses import field
 from typing import Any
@@ -14,6 +16,13 @@ from ray_wds.data.source.data_source import DataSource, checked_counts
 from ray_wds.data.storage.patterns import absolute, absolute_patterns
 
 Check = Callable[[str, Any], Any]  # takes a key's name and value, and returns the value to keep
+
+_SCHEDULES = ("constant", "linear", "cosine", "multistep")
+_EXPONENT = re.compile(r"[-+]?\d+(\.\d*)?e[-+]?\d+", re.IGNORECASE)  # which YAML leaves as text
+
+
+class Default(float):
+    """A default that can be told from the same number when a user gives it."""
 
 
 def key(
@@ -33,8 +42,13 @@ def count(help: str, default: int | None = None, least: int = 1) -> Any:
     return key(help, default, check=functools.partial(as_count, least=least), kind=int)
 
 
-def number(help: str, default: float | None = None) -> Any:
-    return key(help, default, check=as_number, kind=float)
+def number(help: str, default: float | None = None, most: float = math.inf) -> Any:
+    return key(help, default, check=functools.partial(as_number, most=most), kind=float)
+
+
+def keywords(help: str) -> Any:
+    """Declare a dict of keywords for one of the config's callables."""
+    return key(help, check=lambda name, value: _as_meant(as_dict(name, value)), kind=dict)
 
 
 def switch(help: str, default: bool | None = False) -> Any:
@@ -50,12 +64,39 @@ def choice(
         switch = meant_switch(value) if if_true else None
         if switch is not None:
             return if_true if switch else None
-        spelled = str(value).strip().lower().replace("_", "").replace("-", "")
-        if spelled not in among:
-            raise unknown(name, value, among)
-        return spelled
+        return _as_word(name, value, among)
 
     return key(help, default, check=check, among=among)
+
+
+def _as_word(name: str, value: Any, among: tuple[str, ...]) -> str:
+    spelled = str(value).strip().lower().replace("_", "").replace("-", "")
+    if spelled not in among:
+        raise unknown(name, value, among)
+    return spelled
+
+
+def as_schedule(name: str, value: Any) -> Any:
+    return value if callable(value) or ":" in str(value) else _as_word(name, value, _SCHEDULES)
+
+
+def as_dict(name: str, value: Any) -> dict[str, Any] | None:
+    if not hasattr(value, "items") or not all(isinstance(entry, str) for entry, _ in value.items()):
+        raise ConfigError(f"{name} must be a dict of names, not {value!r}.")
+    return dict(value.items()) or None
+
+
+def _as_meant(value: Any) -> Any:
+    """Undo what YAML and searchers do to numbers and switches."""
+    if type(value) is dict:
+        return {name: _as_meant(entry) for name, entry in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(map(_as_meant, value))
+    if isinstance(value, np.generic):
+        return value.item()
+    if isinstance(value, str) and value.lower() in ("true", "false"):
+        return value.lower() == "true"
+    return float(value) if isinstance(value, str) and _EXPONENT.fullmatch(value) else value
 
 
 def as_shards(name: str, value: Any) -> Any:

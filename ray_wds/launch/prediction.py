@@ -1,0 +1,147 @@
+"""`predict`: finds out where it runs, and writes a model's predictions from there."""
+
+import contextlib
+import logging
+import os
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+from ray_wds.base import full_disk
+from ray_wds.base.errors import ConfigError
+from ray_wds.base.scratch import Scratch
+from ray_wds.base.values import as_optional_switch
+from ray_wds.launch import reporting
+from ray_wds.launch.loop import check_world_size, enable_progress_logging
+from ray_wds.training.config import keys
+
+if TYPE_CHECKING:
+    import torch
+
+    from ray_wds.launch.hosts.folders import Folder
+    from ray_wds.training.group import Group
+    from ray_wds.training.predict.predictor import Predictor
+    from ray_wds.training.state.checkpoint import CheckpointFile
+
+log = logging.getLogger(__name__)
+
+
+def predict(
+    checkpoint: Any,
+    shards: Any,
+    output: str | os.PathLike[str] | None = "predictions.parquet",
+    *,
+    ema: bool | None = None,
+    **config_changes: Any,
+) -> dict[str, Any]:
+    """Run a trained model over shards, and write a Parquet table with one row per sample.
+
+        metrics = predict("runs/my-run", "data/test", output="predictions.parquet")
+
+    The columns are `key`, `shard`, `prediction` and `probability` for a classifier or else
+    `output`, and `label` if there are labels. With labels, the validation metrics are returned.
+    It runs wherever `train_loop` does, and all ranks must call it.
+
+    Args:
+        checkpoint: Whatever `resume_from` takes. A run's folder means its best, or else its latest.
+        shards: Anything that a `DataSource` takes, or one.
+        output: A path or URL, which rank 0 writes. None computes only the metrics.
+        ema: Whether to use the averaged weights. By default, if `best_metric` was theirs.
+        config_changes: Keys of `TrainConfig` that replace the checkpoint's. A lambda or an object
+            must be passed again, since a checkpoint holds only names.
+    """
+    from ray_wds.base.seeding import preserved_globals
+    from ray_wds.training.group import Group
+    from ray_wds.training.predict.predictor import Predictor
+    from ray_wds.training.state.sharing import loaded_once
+
+    location = keys.as_checkpoint("checkpoint", checkpoint)
+    target = None if output is None else keys.as_location("output", output)
+    ema = as_optional_switch("ema", ema)
+    use_gpu = as_optional_switch("use_gpu", config_changes.get("use_gpu"))
+    enable_progress_logging()
+    with preserved_globals(), _device(use_gpu) as device:
+        group = Group(device)
+        file = loaded_once(group, lambda: _read_checkpoint(location))
+        predictor = Predictor(file, shards, config_changes, ema, group)
+        if not reporting.is_distributed_trainable():
+            check_world_size(predictor.config)
+        return _write(predictor, target, group)
+
+
+@contextlib.contextmanager
+def _device(use_gpu: bool | None) -> Iterator["torch.device"]:
+    if reporting.in_ray_worker():
+        import ray.train.torch
+
+        yield ray.train.torch.get_device()
+        return
+    from ray_wds.launch.hosts.plain import plain_device
+
+    with plain_device(use_gpu, backend=None) as device:
+        yield device
+
+
+def _read_checkpoint(location: Any) -> "CheckpointFile":
+    from ray_wds.launch.hosts.folders import Folder
+    from ray_wds.training.state.checkpoint import BEST_FOLDER, FILE_NAME, CheckpointFile
+
+    folder = Folder.at(location)
+    is_run = not folder.is_file() and not (folder / FILE_NAME).is_file()
+    best = folder / BEST_FOLDER / FILE_NAME
+    file = best if is_run and best.is_file() else folder.checkpoint_file()
+    with Scratch.new() as scratch:
+        found = CheckpointFile(file.load_checkpoint(scratch), str(file))
+    best_step = found.parts().get("best", {}).get("step")
+    if is_run and file != best and best_step not in (None, found.parts()["progress"]["step"]):
+        log.warning("The best step, %d, was in the run that this one continued.", best_step)
+    return found
+
+
+def _write(predictor: "Predictor", target: str | None, group: "Group") -> dict[str, Any]:
+    """Run the predictor. The table appears whole or not at all."""
+    from ray_wds.launch.hosts.folders import Folder
+    from ray_wds.training.predict.table import TableWriter
+
+    file = None if target is None else Folder.at(target)
+    if file is not None:
+        group.from_first(lambda: _check_writable(file))
+    if file is None or group.rank != 0:
+        for _ in predictor.rows():
+            pass
+        metrics = predictor.metrics()
+        group.from_first(lambda: None)  # until the table is there
+        return metrics
+    with Scratch.new(file.parent.path if file.is_local else None) as scratch:
+        draft = f"{scratch}/table"
+        writer = TableWriter(draft)
+        for rows in predictor.rows():
+            with _blaming_disk(file):
+                writer.add(rows)
+        metrics = predictor.metrics()
+
+        def publish() -> None:
+            with _blaming_disk(file):
+                writer.finish({"metrics": metrics, "classes": predictor.classes})
+            with file.parent.as_checkpoint_error("write to"):
+                file.parent.store(draft, file, may_move=True)
+
+        group.from_first(publish)
+    return metrics
+
+
+def _check_writable(file: "Folder") -> None:
+    if file.exists() and not file.is_file():
+        raise ConfigError(f"output is the folder {file}. Name a file, such as predictions.parquet.")
+    file.parent.check_writable()
+
+
+@contextlib.contextmanager
+def _blaming_disk(file: "Folder") -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if not full_disk.is_full(error):
+            raise
+        if file.is_local:
+            raise ConfigError(f"The disk of {file} is full. Name another output.") from None
+        raise ConfigError(full_disk.temporary_folder_is_full()) from None

@@ -1,0 +1,1 @@
+"""Runs a trained model over shards, into a Parquet table."""

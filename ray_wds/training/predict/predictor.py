@@ -1,0 +1,222 @@
+"""One rank of a prediction: its share of the samples, whose rows go to rank 0 step by step."""
+
+import contextlib
+import dataclasses
+import logging
+import time
+from collections.abc import Generator, Iterator, Mapping
+from typing import Any
+
+import pyarrow as pa
+import torch
+
+from ray_wds.base.errors import ConfigError, tidy
+from ray_wds.data.loader.loader import Loader
+from ray_wds.data.source.class_names import agreed_classes, class_lists
+from ray_wds.training import assembly, loaders, transforms
+from ray_wds.training.config import plain_values
+from ray_wds.training.config.named import named_parameters, takes
+from ray_wds.training.errors import CheckpointError
+from ray_wds.training.group import Group
+from ray_wds.training.metrics.scorer import Scorer, find_metrics
+from ray_wds.training.predict.rows import are_class_labels, rows_of
+from ray_wds.training.predict.settings import settings_for
+from ray_wds.training.state.checkpoint import CheckpointFile
+from ray_wds.training.state.weights import Weights
+from ray_wds.training.step.losses import IGNORED_LABEL
+from ray_wds.training.step.objective import PairObjective, is_pair, logits_in
+from ray_wds.training.step.seeds import seed_validation
+from ray_wds.vision.classification import ImageClassification
+
+log = logging.getLogger(__name__)
+
+
+class Predictor:
+    """Builds the checkpoint's model, and runs it over shards."""
+
+    def __init__(
+        self,
+        file: CheckpointFile,
+        shards: Any,
+        changes: Mapping[str, Any],
+        ema: bool | None,
+        group: Group,
+    ) -> None:
+        self._parts, self._origin, self._group = file.parts(), file.origin, group
+        settings = settings_for(self._parts, shards, changes)
+        self.config = config = settings.config
+        self._lacks_loss = settings.lacks_loss
+        self._weights = _weights_to_use(self._parts, ema, file.origin)
+        for notice in settings.notices:
+            self._say(notice, logging.WARNING)
+        if config.counts not in (None, False):  # validation's source would not take it
+            source = loaders.source_for(config, train=True)
+            self.config = config = dataclasses.replace(config, val_shards=source)
+        self._objective = assembly.new_objective(config, group.device)
+        self._objective.loss.load_state_dict(self._parts.get("loss", {}))
+        self._scorer = Scorer(find_metrics(config.metrics), group)
+        self._loader = self._new_loader()
+        self.classes = group.from_first(self._check_classes)
+        self._scored = 0
+
+    def rows(self) -> Iterator[pa.Table]:
+        """On rank 0, yield every sample's row, in the source's order if its shards are local."""
+        group = self._group
+        steps, total = group.from_first(self._count_steps_and_samples)
+        which = "averaged weights" if self._weights == "ema" else "weights"
+        self._say(f"Predicting {total:,} samples with the {which} of {self._origin}.")
+        began = said = time.monotonic()
+        done = 0
+        with contextlib.closing(self._own_rows(steps)) as own_rows:
+            for own in own_rows:
+                for rows in (table for tables in group.gather(own) for table in tables):
+                    done += len(rows)
+                    yield rows
+                now = time.monotonic()
+                if done and now - said >= self.config.log_every_s:
+                    said, rate = now, done / (now - began)
+                    left = f"about {(total - done) / rate:,.0f} s left"
+                    self._say(f"{done:,} of {total:,} samples, {rate:,.0f} a second, {left}")
+
+    def metrics(self) -> dict[str, float]:
+        """Return the scores of the samples that had labels. Every rank must call this."""
+        skipped = 0 if self._loader is None else self._loader.skipped_samples
+        counts = self._group.sum_by_name({"val_samples": self._scored, "skipped_samples": skipped})
+        scores = self._scorer.over_ranks("val") if counts["val_samples"] else {}
+        if self._lacks_loss:
+            scores.pop("val_loss", None)
+        return scores | {name: int(count) for name, count in counts.items() if count}
+
+    def _own_rows(self, steps: int) -> Generator[list[pa.Table], None, None]:
+        loader = self._loader
+        if loader is None:
+            yield from [[]] * steps
+            return
+        with contextlib.closing(loader):
+            model = self._new_model(loader.peek()[0])
+            seed_validation(self.config.seed, self._group.rank, self._group.device)
+            for batches in loader:
+                tables, keys = [], loader.batch_info.keys
+                for batch, size in zip(batches, loader.batch_info.micro_batch_samples, strict=True):
+                    if size:
+                        tables.append(self._predict(model, batch, keys[:size]))
+                    keys = keys[size:]
+                yield tables
+
+    @torch.no_grad()
+    def _predict(self, model: torch.nn.Module, batch: Any, keys: list[tuple[str, str]]) -> pa.Table:
+        objective = self._objective
+        target: Any = batch[1] if is_pair(batch) else None
+        inputs = batch[0] if is_pair(batch) else batch
+        labelled = target >= 0 if self._may_lack_labels(target) else None
+        is_whole = labelled is None or bool(labelled.all())
+        if self.config.compute_loss is not None and is_whole:
+            result = objective.examine(model, batch, len(keys), with_output=True)
+            output, target = result.output, result.target
+            self._scorer.add(result)
+            self._scored += len(keys)
+        else:
+            output = self._forward(model, inputs)
+            self._score(output, target, None if is_whole else labelled, keys)
+        if output is None:
+            raise ConfigError("predict needs an output. Have compute_loss return it as 'output'.")
+        output = logits_in(output)
+        return rows_of(keys, output, target, self._is_classifier(output))
+
+    def _forward(self, model: torch.nn.Module, inputs: Any) -> Any:
+        """A dict's entries are the model's keywords if it names one, and takes them all."""
+        names = list(inputs) if isinstance(inputs, Mapping) else []
+        is_named = any(name in named_parameters(model) for name in names)
+        if is_named and all(takes(model, name) for name in names):
+            return self._objective.forward(lambda batch: model(**batch), inputs)
+        return self._objective.forward(model, inputs)
+
+    def _score(self, output: Any, target: Any, labelled: Any, keys: list[tuple[str, str]]) -> None:
+        if target is None or not isinstance(self._objective, PairObjective):
+            return
+        samples = len(keys)
+        if are_class_labels(target) and self._is_classifier(output):
+            _check_labels(target, output.shape[1], keys, self._objective.loss.ignored_label)
+        if labelled is not None:
+            output, target, samples = output[labelled], target[labelled], int(labelled.sum())
+        if samples:
+            self._scorer.add(self._objective.judge(output, target, samples, top=True))
+            self._scored += samples
+
+    def _may_lack_labels(self, target: Any) -> bool:
+        """Test sets often have the label -1, and the preset gives a negative one for none."""
+        has_classes = self._has_preset or self._objective.loss.cross_entropy is not None
+        return has_classes and are_class_labels(target)
+
+    def _is_classifier(self, output: Any) -> bool:
+        has_scores = isinstance(output, torch.Tensor) and output.ndim == 2 and output.shape[1] > 1
+        had_accuracy = not {"train_acc", "val_acc"}.isdisjoint(self._parts["metrics"])
+        by_loss = self._objective.loss.cross_entropy is not None and not self._lacks_loss
+        return has_scores and (had_accuracy or by_loss or self._has_preset)
+
+    def _new_loader(self) -> Loader | None:
+        config, group = self.config, self._group
+        transform = transforms.unchecked_transform(config, train=False)
+        self._has_preset = isinstance(transform, ImageClassification)
+        if isinstance(transform, ImageClassification):
+            transform = transform.with_options(
+                train=False, num_classes=None, missing_label=IGNORED_LABEL
+            )
+        global_batch = loaders.first_global_batch(config, group.size)
+        return loaders.val_loader(config, group, global_batch, transform=transform, with_keys=True)
+
+    def _new_model(self, example: Any) -> torch.nn.Module:
+        config, objective = self.config, self._objective
+        model = assembly.new_model(config, self._group.device, fetch_weights=False)
+        if config.compute_loss is None and not is_pair(example):
+            example = example, None
+        assembly.make_ready(config, model, objective, example)
+        names = plain_values(config)["model"], self._parts["config"].get("model")
+        try:
+            Weights(model, *names).load_state_dict(self._parts[self._weights])
+        except CheckpointError as error:
+            raise CheckpointError(f"Cannot predict with {self._origin}: {error}.") from None
+        for name in ("model", "ema", "optimizer"):
+            self._parts.pop(name, None)
+        assembly.compile_if_asked(config, model)
+        objective.loss.module.eval()
+        return model.eval()
+
+    def _count_steps_and_samples(self) -> tuple[int, int]:
+        assert self._loader is not None  # rank 0 always has one
+        return len(self._loader), len(self._loader.source)
+
+    def _check_classes(self) -> list[Any]:
+        assert self._loader is not None
+        trained_on = self._parts.get("data", {}).get("classes", [])
+        lists = {self._origin: trained_on} | class_lists(self._loader.source.catalog)
+        try:
+            return agreed_classes(lists)
+        except ConfigError as error:
+            if self._has_preset and trained_on:
+                raise
+            self._say(str(error), logging.WARNING)
+            return list(trained_on)
+
+    def _say(self, message: str, level: int = logging.INFO) -> None:
+        if self._group.rank == 0:
+            log.log(level, "%s", tidy(message))
+
+
+def _weights_to_use(parts: Mapping[str, Any], ema: bool | None, origin: str) -> str:
+    if ema is None:
+        ema = str(parts["config"].get("best_metric")).startswith("val_ema_")
+    if ema and "ema" not in parts:
+        raise ConfigError(f"{origin} has no averaged weights: its run had no ema_decay.")
+    return "ema" if ema else "model"
+
+
+def _check_labels(
+    labels: torch.Tensor, classes: int, keys: list[tuple[str, str]], ignored: int
+) -> None:
+    for label, (key, shard) in zip(labels.tolist(), keys, strict=False):
+        if label >= classes and label != ignored:
+            raise ConfigError(
+                f"The label {label} of sample {key} in {shard} is outside the model's {classes} "
+                "classes. To predict without labels, name a label_field that no sample has."
+            )

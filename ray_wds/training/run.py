@@ -1,0 +1,87 @@
+"""The parts of one rank of a run, built from its config and restored from its checkpoint."""
+
+import logging
+from typing import Any
+
+from ray_wds.training import assembly, loaders
+from ray_wds.training.callbacks import Callbacks, RunView
+from ray_wds.training.config import TrainConfig, plain_values
+from ray_wds.training.group import Group
+from ray_wds.training.host import Host, Metrics
+from ray_wds.training.metrics.meter import Meter
+from ray_wds.training.state.checkpoint import CheckpointFile
+from ray_wds.training.state.progress import RunProgress, new_run_id
+from ray_wds.training.state.run_state import RunState
+from ray_wds.training.state.sharing import loaded_once
+from ray_wds.training.state.weights import Weights, start_from
+from ray_wds.training.step.ema import Ema
+
+log = logging.getLogger(__name__)
+
+
+class Run:
+    """Making one resumes the run, if it has a checkpoint: `state.add` restores what it is given."""
+
+    def __init__(self, config: TrainConfig, host: Host, group: Group) -> None:
+        self._config = config
+        file = loaded_once(group, lambda: _find_checkpoint(config, host))
+        self._state = state = RunState(file)
+        self.host_has_result = file is not None and file.registered
+
+        global_batch = loaders.first_global_batch(config, group.size)
+        progress = RunProgress(global_batch=global_batch, batch_keys=loaders.batch_keys(config))
+        self.progress = state.add("progress", progress)
+        self.loader = state.add(
+            "loader", loaders.train_loader(config, group, progress.global_batch)
+        )
+        self._about_data = group.from_first(lambda: loaders.about_data(config, self.loader.source))
+
+        is_new = file is None and not config.init_from
+        model = assembly.new_model(config, group.device, fetch_weights=is_new and group.rank == 0)
+        self.learner = learner = assembly.new_learner(config, model, group, self.loader.peek()[0])
+        model_names = plain_values(config)["model"], state.take_saved("config").get("model")
+        state.add("model", Weights(learner.model, *model_names))
+        if file is None and config.init_from:
+            weights = loaded_once(group, lambda: host.read_checkpoint(config.init_from))
+            start_from(learner.model, weights.weights(), weights.origin)
+        state.add("loss", learner.objective.loss, optional=True)
+        state.add("optimizer", learner.optimizer)
+        state.add("scaler", learner.scaler)
+        self.ema = None
+        if config.ema_decay:
+            self.ema = state.add("ema", Ema(learner.model, config.ema_decay), optional=True)
+        assembly.compile_if_asked(config, learner.model)
+
+        self.lr_schedule = assembly.new_schedule(config, self.loader)
+        self.validation = assembly.new_validation(
+            config, learner, self.ema, group, progress.global_batch
+        )
+        self.best = state.add("best", assembly.new_best(config), optional=True)
+        view = RunView(learner.model, learner.optimizer.inner, group.rank)
+        self.callbacks = state.add(
+            "callbacks", Callbacks(config.callbacks, view, group), optional=True
+        )
+        self.meter = state.add("meter", Meter(group, config.loader_workers))
+        self.metrics: Metrics = state.take_saved("metrics")
+        state.drop_the_rest()
+
+        if file is not None and group.rank == 0:
+            log.info("Resuming from %s, at step %s.", file.origin, f"{progress.step:,}")
+        if file is not None and not file.own:
+            progress.run_id, progress.was_stopped = new_run_id(), False
+
+    def close(self) -> None:
+        self.loader.close()
+        if self.validation and self.validation.loader is not None:
+            self.validation.loader.close()
+
+    def write_checkpoint(self, path: str) -> None:
+        records: dict[str, Any] = {"config": plain_values(self._config), "data": self._about_data}
+        self._state.write(path, metrics=self.metrics, **records)
+
+
+def _find_checkpoint(config: TrainConfig, host: Host) -> CheckpointFile | None:
+    file = host.own_checkpoint()
+    if file is None and config.resume_from:
+        return host.read_checkpoint(config.resume_from)
+    return file
