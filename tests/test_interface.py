@@ -20,7 +20,9 @@ PUBLIC = {
     "DistributedTrainableCreator": (
         "func use_gpu num_workers num_cpus_per_worker backend timeout_s scaling_config"
     ),
-    "ImageClassification": "preset train size mean std image_field label_field num_classes missing_label",
+    "ImageClassification": (
+        "preset train size mean std image_field label_field num_classes missing_label"
+    ),
     "Loader": (
         "source batch_size global_batch_size shuffle seed transform collate_fn drop_last "
         "num_workers device on_error max_skip_share shuffle_window streams resampled "
