@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from ray_wds.data.loader.loader import Loader
     from ray_wds.data.samples.decoding import decode
     from ray_wds.data.source.data_source import DataSource
+    from ray_wds.data.source.mix import Mix
     from ray_wds.data.source.writing.writer import pack
     from ray_wds.launch.loop import train_loop
     from ray_wds.launch.prediction import predict
@@ -36,6 +37,7 @@ __all__ = [
     "DataSource",
     "DistributedTrainableCreator",
     "Loader",
+    "Mix",
     "SampleError",
     "ShardError",
     "TrainConfig",
@@ -55,6 +57,7 @@ _HOMES = {
     "DataSource": "data.source.data_source",
     "DistributedTrainableCreator": "launch.tune.creator",
     "Loader": "data.loader.loader",
+    "Mix": "data.source.mix",
     "SampleError": "base.errors",
     "ShardError": "base.errors",
     "TrainConfig": "training.config",

@@ -7,6 +7,9 @@ MAX_END_PADDING_BYTES = 4 << 20  # zeros after the last member
 MAX_COUNTS_FILE_BYTES = 1 << 30
 MAX_NESTED_INDEXES = 10_000  # files that one wids index includes, at any depth
 MAX_INDEX_DEPTH = 16
+MAX_VIEW_FILE_BYTES = 64 << 30
+MAX_CONDITION_CHARACTERS = 10_000
+MAX_CONDITION_DEPTH = 50
 MAX_IMAGE_PIXELS = 150_000_000
 MAX_ORIENTATION_TEXT_BYTES = 16 << 20  # of a PNG's EXIF or XMP text; the rest is not unpacked
 

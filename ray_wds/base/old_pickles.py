@@ -56,7 +56,7 @@ class OldPart:
 
 
 def upgrade_source(state: dict[str, Any]) -> dict[str, Any]:
-    if "_options" in state:
+    if "_patterns" not in state:
         return state
     state = dict(state)
     names = ("cache_dir", "cache_size", "counts", "timeout_s", "retries")

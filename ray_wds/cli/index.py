@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from ray_wds.base.errors import ConfigError
 from ray_wds.cli.flags import parse
 from ray_wds.cli.output import say
 from ray_wds.cli.shard_options import ShardOptions
@@ -19,5 +20,7 @@ class Options(ShardOptions):
 def main(arguments: list[str]) -> None:
     options = parse(Options, "index", arguments)
     source = options.source(counts=False)
-    write_index_of(source.catalog, options.output)
+    if not source.view.is_whole:
+        raise ConfigError("A view's file holds its counts already. Index the shards themselves.")
+    write_index_of(source.catalog.parts[0], options.output)
     say(f"Wrote {options.output}: {len(source):,} samples in {len(source.catalog.urls):,} shards")

@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 
 from ray_wds.base.errors import SampleError, ShardError, listed
 from ray_wds.base.fork_pool import usable_cores
-from ray_wds.data.samples.decoding import decode_field, describe
-from ray_wds.data.shards.shard import Sample, Shard
+from ray_wds.data.samples.decoding import decode_field
+from ray_wds.data.shards.shard import Sample, Shard, describe
 from ray_wds.data.source.catalog import Catalog
 from ray_wds.data.source.counts.scan import summarize
 from ray_wds.data.source.data_source import DataSource
@@ -78,7 +78,7 @@ class Survey:
 
 def survey(source: DataSource, label_field: str, verify: bool) -> Survey:
     """Go through every shard, past any that is bad. Only `verify` reads more than the labels."""
-    catalog, whole = source.catalog, Survey()
+    catalog, whole = source.catalog.parts[0], Survey()
     catalog.check_present()
 
     def survey_one(shard: int) -> Survey:

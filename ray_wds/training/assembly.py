@@ -11,7 +11,7 @@ from torch import nn
 from ray_wds.base.errors import ConfigError, listed
 from ray_wds.data.loader.loader import Loader
 from ray_wds.training import loaders, transforms
-from ray_wds.training.config import TrainConfig
+from ray_wds.training.config import TrainConfig, validates
 from ray_wds.training.config.named import parameters, resolve
 from ray_wds.training.group import Group
 from ray_wds.training.metrics.best import Best, mode_of
@@ -153,7 +153,7 @@ def new_schedule(config: TrainConfig, loader: Loader) -> LrSchedule:
 def new_validation(
     config: TrainConfig, learner: Learner, ema: Ema | None, group: Group, global_batch: int
 ) -> Validation | None:
-    if not config.val_shards:
+    if not validates(config):
         return None
     loader = loaders.val_loader(config, group, global_batch)
     return Validation(

@@ -8,8 +8,9 @@ from ray_wds.base.errors import ConfigError
 from ray_wds.data.loader.loader import Loader
 from ray_wds.data.source.class_names import agreed_classes, class_lists
 from ray_wds.data.source.data_source import DataSource
+from ray_wds.data.source.mix import Mix, as_source
 from ray_wds.training.config import TrainConfig
-from ray_wds.training.config.named import resolve
+from ray_wds.training.config.named import is_name, resolve
 from ray_wds.training.config.plain import plain
 from ray_wds.training.group import Group
 from ray_wds.training.transforms import transform_for
@@ -37,19 +38,35 @@ def first_global_batch(config: TrainConfig, world_size: int) -> int:
 
 def source_for(config: TrainConfig, train: bool) -> DataSource:
     """Return the training or validation source. The config's options outrank a source's own."""
-    shards = config.train_shards if train else config.val_shards
-    assert shards is not None
+    is_from_training = train or bool(config.val_split)
+    source = as_source(config.train_shards if is_from_training else config.val_shards)
     options = {
         "cache_dir": config.cache_dir,
         "cache_size": config.cache_size,
         "timeout_s": config.timeout_s,
         "retries": config.retries,
         # A file of counts describes the training shards alone.
-        "counts": config.counts if train or config.counts is False else None,
+        "counts": config.counts if is_from_training or config.counts is False else None,
     }
     given = {name: value for name, value in options.items() if value is not None}
-    source = shards if isinstance(shards, DataSource) else DataSource(shards)
-    return source.with_options(**given) if given else source
+    source = source.with_options(**given) if given else source
+    if is_from_training:
+        source = _selected(source, "train_select", config.train_select)
+    if config.val_split:  # with a fixed seed, so that all trials of a sweep validate alike
+        source = source.split(config.val_split)[0 if train else 1]
+    if not train:
+        source = _selected(source, "val_select", config.val_select)
+    if not isinstance(source, Mix):
+        return source
+    if not train:
+        return source.unmixed()
+    return source.with_weights(config.mix_weights) if config.mix_weights else source
+
+
+def _selected(source: DataSource, key: str, where: Any) -> DataSource:
+    if where is None:
+        return source
+    return source.select(resolve(key, where) if is_name(where) else where)
 
 
 def largest_pass(config: TrainConfig, world_size: int) -> int:
@@ -61,8 +78,13 @@ def largest_pass(config: TrainConfig, world_size: int) -> int:
 
 def train_loader(config: TrainConfig, group: Group, global_batch: int) -> Loader:
     """Return this rank's training loader, which yields each step as a list of micro-batches."""
+    source = source_for(config, train=True)
+    if source.view.is_grouped and config.collate_fn is None and config.compute_loss is None:
+        raise ConfigError(
+            "train_shards gives groups of samples, so it needs a collate_fn for them."
+        )
     return Loader(
-        source_for(config, train=True),
+        source,
         global_batch_size=global_batch,
         transform=transform_for(config, train=True),
         shuffle=config.shuffle,
@@ -107,7 +129,7 @@ def about_data(config: TrainConfig, train: DataSource) -> dict[str, Any]:
     """Check that all shards mean the same by a label, and return what `predict` will need."""
     lists = class_lists(train.catalog)
     classes = _classes_in(lists, may_differ=_is_own(config.transform))
-    if classes and config.val_shards:
+    if classes and config.val_shards is not None:
         lists |= class_lists(source_for(config, train=False).catalog)
         _classes_in(lists, may_differ=_is_own(config.val_transform))
     about: dict[str, Any] = {"classes": classes}

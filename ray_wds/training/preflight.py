@@ -1,12 +1,14 @@
 """Finds what is wrong with a config before any worker starts."""
 
 from ray_wds.base.errors import ConfigError, unknown
+from ray_wds.data.loader.loader import Loader
 from ray_wds.data.plan.exact import check_enough
 from ray_wds.data.plan.planner import Sizes
 from ray_wds.data.source.data_source import DataSource
+from ray_wds.data.source.mix import Mix
 from ray_wds.training import assembly, loaders, transforms
 from ray_wds.training.callbacks import find_callbacks
-from ray_wds.training.config import TrainConfig
+from ray_wds.training.config import TrainConfig, validates
 from ray_wds.training.config.named import resolve
 from ray_wds.training.metrics.scorer import find_metrics
 from ray_wds.training.metrics.trackers import check_trackers
@@ -28,8 +30,10 @@ def check_names(config: TrainConfig) -> None:
             resolve(key, getattr(config, key))
     if ":" in str(config.lr_schedule):
         resolve("lr_schedule", config.lr_schedule)
-    if config.metrics and not config.val_shards:
-        raise ConfigError("metrics are computed in validation, so they need val_shards.")
+    if config.metrics and not validates(config):
+        raise ConfigError(
+            "metrics are computed in validation, so they need val_shards or val_split."
+        )
     best = assembly.new_best(config).metric
     if best is not None:
         check_metric(config, "best_metric", best)
@@ -39,8 +43,8 @@ def check_metric(config: TrainConfig, key: str, name: str) -> None:
     """Refuse a metric that this config is sure never to report."""
     if config.callbacks:  # they may add any
         return
-    if name.startswith("val_") and not config.val_shards:
-        raise ConfigError(f"Ranking by {name} needs val_shards.")
+    if name.startswith("val_") and not validates(config):
+        raise ConfigError(f"Ranking by {name} needs val_shards or val_split.")
     if name.startswith("val_ema_") and not config.ema_decay:
         raise ConfigError(f"Ranking by {name} needs ema_decay.")
     own = [f"val_{metric}" for metric in find_metrics(config.metrics)]
@@ -60,16 +64,18 @@ def check_shards(config: TrainConfig, world_size: int, count: bool) -> None:
     )
     sizes.global_batch(world_size)  # raises if a rank would get no sample
     train = _reachable(loaders.source_for(config, train=True))
-    if count and not config.resampled:
+    if count and isinstance(train, Mix):
+        Loader(train, global_batch_size=global_batch, rank=0, world_size=world_size)
+    elif count and not config.resampled:
         check_enough(sizes.schedule(len(train), world_size), train.view)
-    if config.val_shards:
+    if validates(config):
         val = _reachable(loaders.source_for(config, train=False))
         if count:
             check_enough(Sizes().schedule(len(val), world_size=1), val.view)
 
 
 def _reachable(source: DataSource) -> DataSource:
-    catalog = source.catalog
-    catalog.check_present()
-    catalog.storage.fetcher.stat(catalog.urls[0])
+    for catalog in source.catalog.parts:
+        catalog.check_present()
+        catalog.storage.fetcher.stat(catalog.urls[0])
     return source

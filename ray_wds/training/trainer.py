@@ -5,6 +5,7 @@ import math
 from typing import Any
 
 from ray_wds.base import sigterm
+from ray_wds.data.loader.loader import Loader
 from ray_wds.training import assembly
 from ray_wds.training.clock import SharedClock
 from ray_wds.training.config import TrainConfig
@@ -151,7 +152,7 @@ class Trainer:
         if not self.run.meter.is_finite:
             raise self._diverged("The training loss is")
         counters = {"step": progress.step, "samples_seen": progress.samples_seen, "lr": progress.lr}
-        return {"epoch": self.run.loader.epoch, **counters, **running}
+        return {"epoch": self.run.loader.epoch, **counters, **running, **_drawn(self.run.loader)}
 
     def _diverged(self, subject: str) -> FloatingPointError:
         return FloatingPointError(
@@ -159,6 +160,15 @@ class Trainer:
             f"{self.progress.lr:g}. The last good checkpoint is kept. Lower lr, or set "
             "warmup_epochs or clip_grad."
         )
+
+
+def _drawn(loader: Loader) -> Metrics:
+    """Return a mixture's mix_samples_NAME and mix_passes_NAME."""
+    return {
+        f"mix_{unit}_{name}": amount
+        for name, drawn in loader.drawn.items()
+        for unit, amount in drawn._asdict().items()
+    }
 
 
 def _is_multiple(step: int, every: int | None) -> bool:

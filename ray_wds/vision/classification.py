@@ -10,9 +10,9 @@ import torch
 from ray_wds.base.errors import ConfigError, unknown
 from ray_wds.base.old_pickles import upgrade_preset
 from ray_wds.base.values import as_optional_count
-from ray_wds.data.samples.decoding import bad_field, describe
+from ray_wds.data.samples.decoding import bad_field
 from ray_wds.data.samples.stages import StagedTransform, Stages
-from ray_wds.data.shards.shard import Sample
+from ray_wds.data.shards.shard import Sample, describe
 from ray_wds.vision.codecs.encoded_image import EncodedImage
 from ray_wds.vision.fields import IMAGE_FIELDS, find_image, read_label
 from ray_wds.vision.presets import Preset

@@ -3,14 +3,9 @@
 from typing import Any
 
 from ray_wds.base.errors import SampleError
-from ray_wds.data.samples.decoding import (
-    IMAGE_EXTENSIONS,
-    bad_field,
-    decode_field,
-    describe,
-    integer,
-)
-from ray_wds.data.shards.shard import Sample
+from ray_wds.data.samples.decoding import IMAGE_EXTENSIONS, bad_field, decode_field
+from ray_wds.data.shards.field_values import integer
+from ray_wds.data.shards.shard import Sample, describe
 
 _USUAL = ("jpg", "jpeg", "png", "webp")
 IMAGE_FIELDS = (*_USUAL, *sorted(IMAGE_EXTENSIONS.difference(_USUAL)))

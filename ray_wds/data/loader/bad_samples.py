@@ -1,14 +1,14 @@
 """What `on_error="skip"` needs: a count of bad samples, and a stand-in for a wholly bad batch."""
 
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from ray_wds.base.errors import SampleError
 from ray_wds.data.plan.planner import Step
 from ray_wds.data.samples.batching import Collated
-from ray_wds.data.source.catalog import Catalog
+from ray_wds.data.source.data_source import DataSource
 
 log = logging.getLogger(__name__)
 
@@ -53,14 +53,15 @@ class SkipCounter:
 class StandIn:
     """Finds one good sample to fill a batch that has none, since every rank must take its step."""
 
-    def __init__(self, catalog: Catalog) -> None:
-        self._catalog = catalog
+    def __init__(self, source: DataSource) -> None:
+        self._catalog, self._view = source.catalog, source.view
         self.known_good: tuple[int, int] | None = None  # its shard, and its number there
 
     def batch(self, step: Step, make: Callable[[Step], Collated], first_reason: str) -> Any:
         candidates = [self.known_good] if self.known_good else self._candidates(step)
         for shard, sample in candidates:
-            collated = make(Step(step.span, [shard], [sample], [0], step.collate_seed, []))
+            groups = None if step.groups is None else [1]
+            collated = make(Step(step.span, [shard], [sample], [0], step.collate_seed, [], groups))
             if not collated.skip_reasons:
                 self.known_good = shard, sample
                 return collated.batches[0]
@@ -73,9 +74,13 @@ class StandIn:
         first_shards = range(min(8, len(self._catalog.urls)))
         shards = list(dict.fromkeys([*step.shards[:4], *first_shards]))
         for shard in shards:
-            with self._catalog.open(shard) as opened:
-                count = opened.summary.samples
-            stride = 1 + count * len(shards) // _STAND_IN_SEARCH
-            for sample in range(0, count, stride):
+            samples = self._samples_of(shard)
+            for sample in samples[:: 1 + len(samples) * len(shards) // _STAND_IN_SEARCH]:
                 yield shard, sample
         yield from zip(step.shards, step.samples, strict=True)  # of its other micro-batches
+
+    def _samples_of(self, shard: int) -> Sequence[int]:
+        if not self._view.is_whole:
+            return self._view.items(shard).samples.tolist() if self._view.counts[shard] else []
+        with self._catalog.open(shard) as opened:
+            return range(opened.summary.samples)

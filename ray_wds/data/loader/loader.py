@@ -11,16 +11,19 @@ from ray_wds.base.old_pickles import upgrade_loader
 from ray_wds.base.values import as_count
 from ray_wds.data.loader.bad_samples import SkipCounter
 from ray_wds.data.loader.cache_check import check_cache
+from ray_wds.data.loader.mixture_state import MixtureState
 from ray_wds.data.loader.options import LoaderOptions
 from ray_wds.data.loader.pipeline import Pipeline
 from ray_wds.data.loader.ranks import announced_rank, find_rank
 from ray_wds.data.loader.same_data import check_same_data
+from ray_wds.data.plan.mixture import MixturePlanner
 from ray_wds.data.plan.order import OrderSettings
 from ray_wds.data.plan.planner import Step
 from ray_wds.data.plan.schedule import Cursor, Schedule
-from ray_wds.data.plan.state import State
+from ray_wds.data.plan.state import Content, State
 from ray_wds.data.samples.batching import Collate, Collated, Transform
 from ray_wds.data.source.data_source import DataSource
+from ray_wds.data.source.mix import Mix, as_source
 from ray_wds.data.storage.patterns import Shards
 
 # The attributes that `Loader.__setstate__` makes anew.
@@ -29,6 +32,7 @@ _NOT_PICKLED = (
     "_options",
     "_pipeline",
     "_planner",
+    "_mixture",
     "_skips",
     "_iteration",
     "_cache_checked_for",
@@ -49,6 +53,13 @@ class BatchInfo(NamedTuple):
     keys: list[tuple[str, str]]  # each good sample's key and shard, if the loader is `with_keys`
 
 
+class Drawn(NamedTuple):
+    """How much of one source a mixture has handed out."""
+
+    samples: int
+    passes: float
+
+
 _NO_BATCH_YET = BatchInfo(0, 0, 0, [], is_first=False, is_last=False, keys=[])
 
 
@@ -60,13 +71,14 @@ class Loader:
             for batch in loader: ...
 
     Args:
-        source: A `DataSource`, or anything that one takes.
+        source: A `DataSource` or a `Mix`, or anything that one takes.
         batch_size: Samples per rank and step.
         global_batch_size: Instead of `batch_size`, samples per step over all ranks.
         shuffle: Whether each epoch has a new random order.
         seed: Decides the order and what random transforms draw. The same on all ranks.
         transform: Any callable on a raw sample. The global generators are seeded for each.
-        collate_fn: Joins a list of samples. The default is torch's.
+        collate_fn: Joins a list of samples, by default as torch does. A grouped source gives it a
+            list of groups, which by default stay as they are.
         drop_last: Drop the short step at the end of an epoch.
         num_workers: Loader processes for this rank; 0 loads in the calling thread.
         device: Where the batch's tensors go.
@@ -143,7 +155,7 @@ class Loader:
             allow_changed_data=allow_changed_data,
             stall_timeout_s=stall_timeout_s,
         )
-        self.source = source if isinstance(source, DataSource) else DataSource(source)
+        self.source = as_source(source)
         self.rank, self.world_size = find_rank(options.rank, options.world_size)
         self._assemble(options, options.order(self.source, self.world_size))
         # `_cursor` follows the batches, and is what a state holds. A new iteration begins at
@@ -154,8 +166,11 @@ class Loader:
         """Build the parts, without reading anything. Unpickling does this too."""
         self.batch_info = _NO_BATCH_YET
         self._options = options
-        self._pipeline = Pipeline(self.source.catalog, options)
+        self._pipeline = Pipeline(self.source, options)
         self._planner = options.planner(self.source, order, self._pipeline.count_samples)
+        self._mixture: MixtureState | None = None
+        if isinstance(self.source, Mix) and isinstance(self._planner, MixturePlanner):
+            self._mixture = MixtureState(self.source, self._planner)
         self._skips = SkipCounter(options.max_skip_share)
         self._iteration: object | None = None  # a token for the iteration that is under way
         self._cache_checked_for: OrderSettings | None = None
@@ -188,6 +203,19 @@ class Loader:
         return self._skips.total
 
     @property
+    def drawn(self) -> dict[str, Drawn]:
+        """For a mixture, each source's `samples` and `passes` so far, over all ranks."""
+        planner = self._planner
+        if not isinstance(planner, MixturePlanner):
+            return {}
+        samples = planner.drawn_at(self._cursor.position, self.global_batch_size)[1].sum(1).tolist()
+        sizes = [max(1, int(source.view.counts.sum())) for source in planner.sources.values()]
+        return {
+            n: Drawn(s, s / size)
+            for n, s, size in zip(planner.sources, samples, sizes, strict=True)
+        }
+
+    @property
     def is_stand_in(self) -> bool:
         """Whether the latest batch was wholly bad, and holds one good sample in its place.
 
@@ -206,7 +234,8 @@ class Loader:
         try:
             for step, collated in self._pipeline.run(steps, self.world_size, shuffled):
                 self._skips.record(len(step.samples), collated.skip_reasons)
-                self.source.catalog.repeated_keys.give()
+                for part in self.source.catalog.parts:
+                    part.repeated_keys.give()
                 batch = self._pipeline.finish(step, collated)
                 # Advance before the yield: Lightning never asks for a batch after the last.
                 is_last = self._advance(step, collated)
@@ -229,7 +258,7 @@ class Loader:
         """
         self._follow_job()
         step = next(self._steps(self._start if self._iteration is None else self._cursor))
-        return self._pipeline.finish(step, self._pipeline.make_now(step, self.world_size))
+        return self._pipeline.peek(step, self.world_size)
 
     def set_epoch(self, epoch: int) -> None:
         """Go to the start of an epoch. Naming the current one keeps a restored position."""
@@ -240,17 +269,26 @@ class Loader:
     def state_dict(self) -> dict[str, Any]:
         """Return the position after the batches handed out: plain values, alike on all ranks."""
         self._follow_job()
-        planner = self._planner
-        identity, content = planner.identity(), self.source.catalog.content.sample(patient=False)
+        planner, cursor = self._planner, self._cursor
+        mixture = None
+        if self._mixture:
+            mixture = self._mixture.dump(cursor.position, self.global_batch_size)
         return State(
-            cursor=self._cursor, settings=planner.settings, identity=identity, content=content
+            cursor=cursor,
+            settings=planner.settings,
+            identity=planner.identity(),
+            content=Content() if mixture else self.source.catalog.content.sample(patient=False),
+            mixture=mixture,
         ).dump()
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Continue from a state, at any world size and batch size. Its seed and order win."""
         self._follow_job()
         state, identity = State.parse(state_dict), self._planner.identity()
-        check_same_data(state, identity, self.source.catalog, self._options.allow_changed_data)
+        allowed = self._options.allow_changed_data
+        check_same_data(state.identity, state.content, identity, self.source.catalog, allowed)
+        if self._mixture:
+            self._mixture.load(state, self.global_batch_size, allowed)
         self._planner.restore(state.settings)
         self._move_to(self._schedule.settle(state.cursor_for(identity.samples)))
 
@@ -275,18 +313,19 @@ class Loader:
                 stacklevel=3,
             )
         self._skips.begin_epoch(carries_on=bool(self._options.steps_per_epoch))
-        self.source.catalog.repeated_keys.leave_to_this_process()
+        for part in self.source.catalog.parts:
+            part.repeated_keys.leave_to_this_process()
         self._cursor = self._start
         self._iteration = object()
         return self._iteration
 
     def _steps(self, cursor: Cursor) -> Iterator[Step]:
         catalog, planner = self.source.catalog, self._planner
-        catalog.check_present()
+        for part in catalog.parts:
+            part.check_present()
         for step in planner.steps(cursor, self.rank, self.world_size, catalog.is_fetched):
             if catalog.is_fetched and self._cache_checked_for is not planner.settings:
-                first_shard, restored = step.shards[0], planner.is_restored
-                check_cache(catalog, planner.settings, self.world_size, first_shard, restored)
+                check_cache(self.source, planner, self.world_size, step.shards)
                 self._cache_checked_for = planner.settings
             yield step
 
@@ -333,6 +372,7 @@ class Loader:
             "cursor": tuple(self._cursor),
             "skips": vars(self._skips),
             "stand_in": self._pipeline.stand_in.known_good,
+            "mixture": self._mixture and self._mixture.__getstate__(),
         }
         return state
 
@@ -344,3 +384,5 @@ class Loader:
         self._start, self._cursor = Cursor(*pickled["start"]), Cursor(*pickled["cursor"])
         self._skips = SkipCounter(**pickled["skips"])
         self._pipeline.stand_in.known_good = pickled["stand_in"]
+        if self._mixture:
+            self._mixture.__setstate__(pickled["mixture"])

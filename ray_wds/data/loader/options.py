@@ -10,12 +10,14 @@ import torch
 from ray_wds.base.errors import ConfigError, unknown
 from ray_wds.base.values import as_count, as_number, as_optional_count, as_seed, as_truth
 from ray_wds.data.plan.exact import ExactPlanner
+from ray_wds.data.plan.mixture import Ingredient, MixturePlanner
 from ray_wds.data.plan.order import OrderSettings
 from ray_wds.data.plan.planner import Planner, Sizes
 from ray_wds.data.plan.resampled import CountSamples, ResampledPlanner
 from ray_wds.data.samples.batching import Collate, Transform
 from ray_wds.data.samples.stages import StagedTransform
 from ray_wds.data.source.data_source import DataSource
+from ray_wds.data.source.mix import Mix
 
 FETCHED_WINDOW = 4  # shards
 
@@ -102,19 +104,41 @@ class LoaderOptions:
 
     def order(self, source: DataSource, world_size: int) -> OrderSettings:
         """Shuffle plain local tars as a whole. Otherwise each rank reads a few shards at a time."""
-        shards = len(source.catalog.urls)
-        if self.resampled or source.catalog.is_fetched:
-            streams, window = world_size, FETCHED_WINDOW
-        else:
-            streams, window = 1, shards
+        is_windowed = self.resampled or source.catalog.is_fetched
         return OrderSettings(
             shuffle=self.shuffle,
             seed=self.seed,
-            streams=self.streams or streams,
-            window=min(self.shuffle_window or window, shards) if self.shuffle else 1,
+            streams=self.streams or (world_size if is_windowed else 1),
+            window=self._window(source),
         )
 
     def planner(self, source: DataSource, order: OrderSettings, count: CountSamples) -> Planner:
-        if self.resampled:
-            return ResampledPlanner(source.catalog, count, self.sizes(), order)
-        return ExactPlanner(source.view, self.sizes(), order)
+        """`count` gives the samples of shards without a scan, which only `resampled` needs."""
+        if isinstance(source, Mix):
+            if self.resampled:
+                raise ConfigError("A mixture never runs out, so it does not take resampled=True.")
+            sources = {
+                name: Ingredient(each.view, weight, self._window(each), each.catalog.is_fetched)
+                for (name, each), weight in zip(
+                    source.sources.items(), source.weights.values(), strict=True
+                )
+            }
+            return MixturePlanner(sources, self.sizes(), order)
+        view, catalog = source.view, source.catalog
+        if not self.resampled:
+            return ExactPlanner(view, self.sizes(), order)
+        shards = len(catalog.urls)
+        if view.is_whole:
+            return ResampledPlanner(
+                shards, lambda: catalog.names_fingerprint, count, self.sizes(), order
+            )
+
+        def count_items(window: list[int], _: list[int]) -> list[int]:
+            return view.counts[window].tolist()
+
+        return ResampledPlanner(shards, lambda: view.fingerprint, count_items, self.sizes(), order)
+
+    def _window(self, source: DataSource) -> int:
+        shards = len(source.catalog.urls)
+        usual = FETCHED_WINDOW if self.resampled or source.catalog.is_fetched else shards
+        return min(self.shuffle_window or usual, shards) if self.shuffle else 1

@@ -12,11 +12,14 @@ from ray_wds.data.loader.devices import DeviceCopier
 from ray_wds.data.loader.options import LoaderOptions
 from ray_wds.data.loader.prefetch import Prefetcher
 from ray_wds.data.loader.reader import Evicted, Reader, Tickets
+from ray_wds.data.loader.resolving import resolved
 from ray_wds.data.loader.stalls import IDLE, OWN_SLOT, READING, RowNotes, StallWatch
 from ray_wds.data.plan.planner import Step
 from ray_wds.data.samples.batching import Batcher, Collated
 from ray_wds.data.shards.stamps import Pins, Stamp
-from ray_wds.data.source.catalog import Catalog
+from ray_wds.data.source.data_source import DataSource
+from ray_wds.data.source.joined_catalog import AnyCatalog
+from ray_wds.data.source.mix import Mix
 
 
 class Task(NamedTuple):
@@ -39,7 +42,7 @@ class _Run(NamedTuple):
 class BatchMaker:
     """Reads and collates steps. Each worker has its own, and so has the main process."""
 
-    def __init__(self, catalog: Catalog, batcher: Batcher, notes: RowNotes) -> None:
+    def __init__(self, catalog: AnyCatalog, batcher: Batcher, notes: RowNotes) -> None:
         self._catalog, self._batcher, self._notes = catalog, batcher, notes
         self._run = _Run(0, shuffled=False)
         self._reader = Reader(catalog, shuffled=False)
@@ -63,26 +66,30 @@ class BatchMaker:
                 return Collated([columns], [len(step.samples)], [], [])
         samples = self._reader.read(step.shards, step.samples, task.tickets)
         seeds = step.seeds, step.collate_seed
-        return self._batcher.make(samples, *seeds, task.micro_batches, at_row)
+        return self._batcher.make(samples, *seeds, task.micro_batches, at_row, step.groups)
 
 
 class Pipeline:
     """Owns a loader's processes, threads and open files. None exists until it is needed."""
 
-    def __init__(self, catalog: Catalog, options: LoaderOptions) -> None:
-        self._catalog, self._options = catalog, options
+    def __init__(self, source: DataSource, options: LoaderOptions) -> None:
+        self._catalog, self._view, self._options = source.catalog, source.view, options
         self._batcher = Batcher(
             options.transform,
             options.collate_fn,
             skip=options.on_error == "skip",
             repeat_singles=options.repeat_singles,
             with_keys=options.with_keys,
+            grouped=source.view.is_grouped,
         )
-        self.stand_in = StandIn(catalog)
+        self.stand_in = StandIn(source)
         self._copier = None if options.device is None else DeviceCopier(options.device)
         self._pool: WorkerPool | None = None
         self._prefetcher: Prefetcher | None = None
         self._pins: Pins | None = None
+        # A view holds for the shards as they were, and some epochs go on with the same pass.
+        carries_on = options.steps_per_epoch or isinstance(source, Mix)
+        self._may_change_between_epochs = source.view.is_whole and not carries_on
         self._with_workers: deque[Task] = deque()  # sent and not yet received, the oldest first
         self._run = _Run(0, shuffled=False)
         self._take_notes()
@@ -105,9 +112,11 @@ class Pipeline:
             tickets: Tickets | None = {}
             if step.wanted:
                 # Hand out what the workers have made before waiting for the network.
-                while not self._prefetch(step.wanted).is_ready(step.shards) and with_workers:
+                needed = self._catalog.fetched_among(step.shards)
+                while not self._prefetch(step.wanted).is_ready(needed) and with_workers:
                     yield self._receive()
-                tickets = self._prefetch(step.wanted).tickets(step.shards)
+                tickets = self._prefetch(step.wanted).tickets(needed)
+            step = resolved(step, self._view)
             if pool is None or tickets is None:  # None: a shard must be fetched while it is read
                 while with_workers:
                     yield self._receive()
@@ -126,6 +135,10 @@ class Pipeline:
     def make_now(self, step: Step, world_size: int) -> Collated:
         """Make a step's batch in this process, which may fetch its shards."""
         return self._run_task(step, self._micro_batches(step, world_size))
+
+    def peek(self, step: Step, world_size: int) -> Any:
+        step = resolved(step, self._view)
+        return self.finish(step, self.make_now(step, world_size))
 
     def finish(self, step: Step, collated: Collated) -> Any:
         """Return what the loader yields: the finished batch on its device, or a list of them."""
@@ -149,7 +162,7 @@ class Pipeline:
         """Let go of files, cache entries and large buffers. The workers stay."""
         self._maker.close()
         self._watch.close()
-        if not self._options.steps_per_epoch:  # otherwise the next epoch goes on with this pass
+        if self._may_change_between_epochs:
             self._pins = None
         if self._prefetcher:
             self._prefetcher.close()
@@ -190,9 +203,9 @@ class Pipeline:
 
     def _prefetch(self, shards: list[int]) -> Prefetcher:
         """Prefetch these shards, and keep those that the workers are still reading."""
-        self._prefetcher = self._prefetcher or Prefetcher(self._catalog)
+        self._prefetcher = self._prefetcher or Prefetcher(self._catalog, self._view)
         being_read = (task.step.shards for task in self._with_workers)
-        self._prefetcher.want(itertools.chain(*being_read, shards))
+        self._prefetcher.want(self._catalog.fetched_among([*itertools.chain(*being_read), *shards]))
         return self._prefetcher
 
     def _receive(self) -> tuple[Step, Collated]:

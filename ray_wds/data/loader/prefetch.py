@@ -1,14 +1,17 @@
 """Stages shards ahead of the loop, on threads of the main process."""
 
+import contextlib
+import functools
 import threading
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 
 from ray_wds.base.errors import ShardError
 from ray_wds.base.waits import WaitTimer
 from ray_wds.data.loader.reader import Tickets
 from ray_wds.data.shards.access.base import Staged
-from ray_wds.data.source.catalog import Catalog
+from ray_wds.data.source.joined_catalog import AnyCatalog
+from ray_wds.data.source.source_view import SourceView
 from ray_wds.data.storage.cache import NoRoom
 from ray_wds.data.storage.locations import redact
 
@@ -19,11 +22,16 @@ _MOST_STAGED = 64  # each holds an open file
 class _Fetch:
     """The staging of one shard on a thread."""
 
-    def __init__(self, catalog: Catalog, shard: int, threads: ThreadPoolExecutor) -> None:
+    def __init__(
+        self,
+        stage: Callable[[threading.Event], Staged | None],
+        url: str,
+        threads: ThreadPoolExecutor,
+    ) -> None:
         self.is_ahead = False  # whether it began before its shard was needed
-        self._url = catalog.urls[shard]
+        self._url = url
         self._cancel = threading.Event()
-        self._future = threads.submit(self._stage, catalog, shard)
+        self._future = threads.submit(stage, self._cancel)
 
     def is_done(self) -> bool:
         return self._future.done()
@@ -45,12 +53,6 @@ class _Fetch:
         self._future.cancel()
         self._future.add_done_callback(_release)
 
-    def _stage(self, catalog: Catalog, shard: int) -> Staged | None:
-        try:
-            return catalog.stage(shard, urgent=False, cancel=self._cancel)
-        except NoRoom:
-            return None
-
 
 def _outcome(future: Future[Staged | None]) -> Staged | None:
     return None if future.cancelled() or future.exception() else future.result()
@@ -68,8 +70,8 @@ class Prefetcher:
     Prefetching never evicts a shard that another loader wants. Only a blocking read does.
     """
 
-    def __init__(self, catalog: Catalog) -> None:
-        self._catalog = catalog
+    def __init__(self, catalog: AnyCatalog, view: SourceView) -> None:
+        self._catalog, self._view = catalog, view
         self._threads = ThreadPoolExecutor(_THREADS, "ray_wds-fetch")
         self._fetches: dict[int, _Fetch] = {}
 
@@ -83,7 +85,7 @@ class Prefetcher:
             self._fetches.pop(shard).abandon()
         for shard in wanted:
             if shard not in self._fetches and len(self._fetches) < _MOST_STAGED:
-                self._fetches[shard] = _Fetch(self._catalog, shard, self._threads)
+                self._fetches[shard] = self._begin(shard)
 
     def is_ready(self, shards: Iterable[int]) -> bool:
         return all(self._fetches[shard].is_done() for shard in self._fetches.keys() & set(shards))
@@ -111,6 +113,21 @@ class Prefetcher:
         self.want([])
         self._threads.shutdown(wait=False)
 
+    def _begin(self, shard: int) -> _Fetch:
+        return _Fetch(
+            functools.partial(self._stage, shard), self._catalog.urls[shard], self._threads
+        )
+
+    def _stage(self, shard: int, cancel: threading.Event) -> Staged | None:
+        try:
+            staged = self._catalog.stage(shard, urgent=False, cancel=cancel)
+        except NoRoom:
+            return None
+        if not self._view.is_whole:
+            with contextlib.suppress(ShardError):  # the step that needs the shard will raise it
+                self._view.prepare(shard)
+        return staged
+
     def _wait(self, shard: int) -> Staged | None:
         """Wait for a shard that is needed now. What went wrong ahead of time may be over."""
         try:
@@ -118,7 +135,7 @@ class Prefetcher:
         except ShardError:
             if not self._fetches[shard].is_ahead:
                 raise
-        self._fetches[shard] = _Fetch(self._catalog, shard, self._threads)
+        self._fetches[shard] = self._begin(shard)
         return self._fetches[shard].wait()
 
     def _note_those_ahead(self) -> None:

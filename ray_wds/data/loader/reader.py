@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from ray_wds.data.shards.mapped import Columns, MappedShards
 from ray_wds.data.shards.shard import Sample, Shard
 from ray_wds.data.shards.stamps import ChangedInUse, Stamp
-from ray_wds.data.source.catalog import Catalog
+from ray_wds.data.source.joined_catalog import AnyCatalog
 
 Tickets = Mapping[int, str]  # shard -> the ticket with which a worker opens it
 
@@ -22,7 +22,7 @@ class Evicted(Exception):
 class Reader:
     """Keeps local tars open, but closes cache entries after each step, so they can be evicted."""
 
-    def __init__(self, catalog: Catalog, shuffled: bool) -> None:
+    def __init__(self, catalog: AnyCatalog, shuffled: bool) -> None:
         self._catalog, self._shuffled = catalog, shuffled
         self._mapped = MappedShards(shuffled)
         self._open: dict[int, Shard] = {}  # the oldest first

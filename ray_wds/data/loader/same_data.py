@@ -3,42 +3,59 @@
 import warnings
 
 from ray_wds.base.errors import ConfigError, tidy
-from ray_wds.data.plan.state import Identity, State
-from ray_wds.data.source.catalog import Catalog
+from ray_wds.data.plan.mixture import MIXTURE
+from ray_wds.data.plan.state import Content, Identity
+from ray_wds.data.source.joined_catalog import AnyCatalog
 
-_WAY_ON = "If the shards were changed on purpose, set allow_changed_data=True to go on."
+_WAY_ON = "If the data was changed on purpose, set allow_changed_data=True to go on."
 
 
-def check_same_data(state: State, identity: Identity, catalog: Catalog, allowed: bool) -> None:
+def check_same_data(
+    theirs: Identity,
+    their_content: Content,
+    ours: Identity,
+    catalog: AnyCatalog,
+    allowed: bool,
+    which: str = "",
+) -> None:
     """Refuse a state from other data, or only warn of it if that is `allowed`."""
-    if (state.identity.samples is None) != (identity.samples is None):
-        raise ConfigError(
-            f"The loader state has {state.identity}, and this loader has {identity}. "
-            "Set resampled as it was."
+    if (theirs == MIXTURE) != (ours == MIXTURE):
+        one, other = (
+            ("the state", "this loader") if theirs == MIXTURE else ("this loader", "the state")
         )
-    if state.identity != identity:
+        raise ConfigError(
+            f"The loader state is from other data: {one} has a Mix, and {other} none."
+        )
+    if (theirs.samples is None) != (ours.samples is None):
+        raise ConfigError(
+            f"The loader state has {theirs}, and this loader has {ours}. Set resampled as it was."
+        )
+    if theirs != ours:
         difference: str | None = (
-            f"it has {state.identity}, and this source has {identity}, so the shards' file names, "
-            "order or counts differ"
+            f"it has {theirs}, and this source has {ours}, so the shards' file names, order or "
+            "counts differ, or the selection from them"
         )
         effect = "The rest of this epoch may repeat or miss samples."
     else:
-        difference, effect = _other_content(state, catalog), "It goes on at the same position."
+        difference, effect = (
+            _other_content(their_content, catalog),
+            "It goes on at the same position.",
+        )
     if difference is None:
         return
-    message = f"The loader state is from other data: {difference}."
+    message = f"The loader state{which} is from other data: {difference}."
     if not allowed:
         raise ConfigError(f"{message} {_WAY_ON}")
     warnings.warn(tidy(f"{message} {effect}"), stacklevel=3)
 
 
-def _other_content(state: State, catalog: Catalog) -> str | None:
-    if not any(state.content.marks) and not state.content.queries:
+def _other_content(theirs: Content, catalog: AnyCatalog) -> str | None:
+    if not any(theirs.marks) and not theirs.queries:
         return None
     content = catalog.content.sample(patient=True)
-    if content.has_other_queries(state.content):
+    if content.has_other_queries(theirs):
         return f"the queries in the URLs of {catalog} name other shards"
-    others = content.other_marks(state.content)
+    others = content.other_marks(theirs)
     if others:
         name = catalog.content.names[others[0]]
         return f"the names and counts are the same, but {name} holds other bytes"

@@ -17,8 +17,8 @@ from ray_wds.base.fork_pool import WorkerDied, WorkerPool
 from ray_wds.base.waits import WaitTimer
 from ray_wds.data.plan.planner import Step
 from ray_wds.data.samples.batching import COLLATING, AtRow
-from ray_wds.data.samples.decoding import describe
-from ray_wds.data.source.catalog import Catalog
+from ray_wds.data.shards.shard import describe
+from ray_wds.data.source.joined_catalog import AnyCatalog
 from ray_wds.data.storage.locations import redact
 
 READING, IDLE = -2, -3  # in place of a row, as `COLLATING` is
@@ -42,7 +42,7 @@ class RowNotes:
 class StallWatch:
     """Waits for batches, and says where one is stuck."""
 
-    def __init__(self, catalog: Catalog, notes: RowNotes, timeout_s: float) -> None:
+    def __init__(self, catalog: AnyCatalog, notes: RowNotes, timeout_s: float) -> None:
         self._catalog, self._notes = catalog, notes
         self._timeout_s = timeout_s or math.inf
         self._own_step: Step | None = None

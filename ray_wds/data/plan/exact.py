@@ -11,7 +11,7 @@ from ray_wds.data.plan.order import COLLATE, Order, OrderSettings
 from ray_wds.data.plan.planner import Planner, Sizes, Step
 from ray_wds.data.plan.schedule import Cursor, Schedule, Span, deal
 from ray_wds.data.plan.state import Identity
-from ray_wds.data.plan.view import View
+from ray_wds.data.plan.view import View, identity_of
 
 _PLANNED_AT_ONCE = 8192  # samples: NumPy's cost per call would swamp a single small batch
 
@@ -31,18 +31,11 @@ class ExactPlanner(Planner):
 
     def steps(self, cursor: Cursor, rank: int, world_size: int, look_ahead: bool) -> Iterator[Step]:
         schedule, order = self.schedule(world_size), self._order()
-        spans = schedule.spans(cursor)
-        at_once = max(1, _PLANNED_AT_ONCE * world_size // schedule.global_batch)
-        group = list(itertools.islice(spans, 1))  # alone, so that the first batch comes soon
-        while group:
-            yield from self._steps_of(group, order, rank, world_size, look_ahead)
-            group = list(itertools.islice(spans, at_once))
+        for spans in in_groups(schedule, cursor):
+            yield from self._steps_of(spans, order, rank, world_size, look_ahead)
 
     def identity(self) -> Identity:
-        view = self._view
-        return Identity(
-            fingerprint=view.fingerprint, shards=len(view.counts), samples=self._order().total
-        )
+        return identity_of(self._view)
 
     def _order(self) -> Order:
         if self._built_order is None or self._built_order.settings != self.settings:
@@ -55,8 +48,7 @@ class ExactPlanner(Planner):
         settings = order.settings
         dealt = [deal(span, order.total, settings.streams, rank, world_size) for span in spans]
         found_in, selected, found_seeds = order.locate(np.concatenate(dealt))
-        samples = self._view.resolve(found_in, selected).tolist()
-        shards, seeds = found_in.tolist(), found_seeds.tolist()
+        shards, samples, seeds = found_in.tolist(), selected.tolist(), found_seeds.tolist()
         start = 0
         for span, positions in zip(spans, dealt, strict=True):
             mine = slice(start, start + len(positions))
@@ -64,6 +56,16 @@ class ExactPlanner(Planner):
             wanted = shards[mine] + _upcoming(order, positions) if look_ahead else []
             collate_seed = derive(settings.seed, COLLATE, span.start, rank)
             yield Step(span, shards[mine], samples[mine], seeds[mine], collate_seed, wanted)
+
+
+def in_groups(schedule: Schedule, cursor: Cursor) -> Iterator[list[Span]]:
+    """Yield an epoch's steps in groups that are worth planning at once."""
+    spans = schedule.spans(cursor)
+    at_once = max(1, _PLANNED_AT_ONCE * schedule.world_size // schedule.global_batch)
+    group = list(itertools.islice(spans, 1))  # alone, so that the first batch comes soon
+    while group:
+        yield group
+        group = list(itertools.islice(spans, at_once))
 
 
 def check_enough(schedule: Schedule, view: View) -> None:

@@ -16,10 +16,13 @@ class Step:
 
     span: Span
     shards: list[int]  # the shard of each sample
-    samples: list[int]  # the number of each sample in its shard
+    samples: list[int]  # the number of each item in its shard; once resolved, of each sample
     seeds: list[int]  # for each sample's transform
     collate_seed: int
     wanted: list[int]  # shards to have in the cache, the most urgent first
+    groups: list[int] | None = (
+        None  # once resolved, how many samples each item of a grouped view has
+    )
 
 
 @dataclass(frozen=True, kw_only=True)

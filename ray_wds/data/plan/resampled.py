@@ -2,7 +2,6 @@
 
 import itertools
 from collections.abc import Callable, Iterator
-from typing import Protocol
 
 import numpy as np
 
@@ -19,16 +18,6 @@ CountSamples = Callable[[list[int], list[int]], list[int]]
 _MAX_EMPTY_DRAWS = 1000
 
 
-class ShardList(Protocol):
-    """What is known of shards without counting their samples."""
-
-    @property
-    def urls(self) -> list[str]: ...
-
-    @property
-    def names_fingerprint(self) -> str: ...
-
-
 class ResampledPlanner(Planner):
     """Draws a window of shards at a time, and counts a shard's samples only once it is drawn.
 
@@ -36,10 +25,15 @@ class ResampledPlanner(Planner):
     """
 
     def __init__(
-        self, shards: ShardList, count: CountSamples, sizes: Sizes, settings: OrderSettings
+        self,
+        shards: int,
+        fingerprint: Callable[[], str],
+        count: CountSamples,
+        sizes: Sizes,
+        settings: OrderSettings,
     ) -> None:
         super().__init__(sizes, settings)
-        self._shards, self._count = shards, count
+        self._shards, self._fingerprint, self._count = shards, fingerprint, count
 
     def schedule(self, world_size: int) -> Schedule:
         return self.sizes.schedule(0, world_size)  # steps_per_epoch is set, so no total is needed
@@ -57,12 +51,11 @@ class ResampledPlanner(Planner):
             yield Step(span, list(shards), list(samples), seeds, collate_seed, wanted)
 
     def identity(self) -> Identity:
-        shards = self._shards
-        return Identity(fingerprint=shards.names_fingerprint, shards=len(shards.urls), samples=None)
+        return Identity(fingerprint=self._fingerprint(), shards=self._shards, samples=None)
 
     def _draw_window(self, key: int, turn: int) -> list[int]:
         draws = derive_each(derive(key, turn), np.arange(self.settings.window))
-        return (draws % np.uint64(len(self._shards.urls))).tolist()
+        return (draws % np.uint64(self._shards)).tolist()
 
     def _draw_samples(self, key: int) -> Iterator[tuple[int, int, list[int]]]:
         """Yield (shard, sample, the shards of this window and the next) without end."""

@@ -110,15 +110,20 @@ def even_share(size: int, rank: int, world_size: int) -> range:
 
 def deal(span: Span, total: int, streams: int, rank: int, world_size: int) -> np.ndarray:
     """Return the positions of a global batch that are one rank's: those of neighbouring streams."""
-    share = even_share(span.size, rank, world_size)
     if streams == 1:
+        share = even_share(span.size, rank, world_size)
         return np.arange(span.start + share.start, span.start + share.stop)
     positions = np.arange(span.start, span.start + span.size)
-    stream = positions % total % streams
+    return positions[deal_streams(positions % total % streams, streams, rank, world_size)]
+
+
+def deal_streams(stream: np.ndarray, streams: int, rank: int, world_size: int) -> np.ndarray:
+    """Given the stream of each sample of a global batch, return the indexes of one rank's."""
     if streams % world_size == 0:
         # Deal whole streams if that is even, so that no rank fetches a shard for a single sample.
         owner = stream // (streams // world_size)
         sizes = np.bincount(owner, minlength=world_size)
         if sizes.max() - sizes.min() <= 1:
-            return positions[owner == rank]
-    return np.sort(positions[np.argsort(stream, kind="stable")[share.start : share.stop]])
+            return np.flatnonzero(owner == rank)
+    share = even_share(len(stream), rank, world_size)
+    return np.sort(np.argsort(stream, kind="stable")[share.start : share.stop])

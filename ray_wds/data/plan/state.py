@@ -21,6 +21,10 @@ class Identity:
     shards: int
     samples: int | None  # None when resampled, since nothing is counted then
 
+    @classmethod
+    def parse(cls, state: Mapping[str, Any]) -> "Identity":
+        return cls(**_fields_of(cls, state))
+
     def __str__(self) -> str:
         samples = "resampled=True" if self.samples is None else f"{self.samples:,} samples"
         return f"{self.shards:,} shards, {samples}, fingerprint {self.fingerprint}"
@@ -32,6 +36,13 @@ class Content:
 
     marks: tuple[str, ...] = ()  # digests of a few bytes of a few shards
     queries: str = ""  # a digest of the URLs' queries, where only those name the shards
+
+    @classmethod
+    def parse(cls, state: Mapping[str, Any]) -> "Content":
+        return cls(marks=tuple(str(state["content"]).split(":")), queries=state["queries"])
+
+    def dump(self) -> dict[str, str]:
+        return {"content": ":".join(self.marks), "queries": self.queries}
 
     def other_marks(self, other: "Content") -> list[int]:
         """Return the indexes of the marks that both know, and that differ."""
@@ -50,11 +61,12 @@ class State:
     settings: OrderSettings
     identity: Identity
     content: Content
+    mixture: Mapping[str, Any] | None = None
 
     def dump(self) -> dict[str, Any]:
-        content = {"content": ":".join(self.content.marks), "queries": self.content.queries}
+        mixture = {} if self.mixture is None else {"mixture": self.mixture}
         order = self.cursor._asdict() | vars(self.settings)
-        return {"format": FORMAT, **order, **vars(self.identity), **content}
+        return {"format": FORMAT, **order, **vars(self.identity), **self.content.dump(), **mixture}
 
     @classmethod
     def parse(cls, state: Mapping[str, Any]) -> "State":
@@ -75,12 +87,12 @@ class State:
                     raise ConfigError(
                         f"The loader state is damaged: its {name} is {state[name]!r}."
                     )
-            marks = tuple(str(state["content"]).split(":"))
             return cls(
                 cursor=Cursor(*(state[name] for name in Cursor._fields)),
                 settings=OrderSettings(**_fields_of(OrderSettings, state)),
-                identity=Identity(**_fields_of(Identity, state)),
-                content=Content(marks=marks, queries=state["queries"]),
+                identity=Identity.parse(state),
+                content=Content.parse(state),
+                mixture=state.get("mixture"),
             )
         except KeyError as error:
             raise ConfigError(f"The loader state is damaged: it has no {error}.") from None

@@ -4,20 +4,26 @@ from typing import Protocol
 
 import numpy as np
 
+from ray_wds.data.plan.state import Identity
+
 
 class View(Protocol):
-    """A list of samples for each shard. `str` gives a name for it that is fit for a message.
+    """A list of items for each shard: samples, or groups of them.
 
-    An order counts a shard's selected samples from 0, and knows nothing of the others.
+    `str` gives a name for it that is fit for a message.
+
+    An order counts a shard's items from 0. Their samples are looked up when it is read.
     """
 
     @property
     def counts(self) -> np.ndarray:
-        """How many samples are selected from each shard."""
+        """How many items each shard has."""
 
     @property
     def fingerprint(self) -> str:
         """A digest of what is selected, which stays the same when the data moves."""
 
-    def resolve(self, shards: np.ndarray, selected: np.ndarray) -> np.ndarray:
-        """Return the number in shard `shards[i]` of its selected sample `selected[i]`."""
+
+def identity_of(view: View) -> Identity:
+    counts = view.counts
+    return Identity(fingerprint=view.fingerprint, shards=len(counts), samples=int(counts.sum()))

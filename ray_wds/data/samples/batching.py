@@ -2,6 +2,8 @@
 
 import contextlib
 import copy
+import itertools
+import warnings
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -11,14 +13,18 @@ from ray_wds.base.errors import ConfigError, SampleError, ShardError, tidy
 from ray_wds.base.permutation import derive
 from ray_wds.base.seeding import preserved_globals, seed_globals
 from ray_wds.data.plan.schedule import even_share
-from ray_wds.data.samples.decoding import describe
 from ray_wds.data.samples.stages import stages_of
-from ray_wds.data.shards.shard import Sample
+from ray_wds.data.shards.shard import Sample, describe
 
 Transform = Callable[[Sample], Any]
 Collate = Callable[[list[Any]], Any]
 AtRow = Callable[[int], None]  # is told which sample of a step is being worked on
 COLLATING = -1  # in place of a row
+
+_USE_SELECT = (
+    "To leave samples out, use source.select(...), or train_select in a config, which keeps "
+    "batches full and resuming exact."
+)
 
 # These mean a fault in the program or the machine, which skipping the sample would hide.
 _NOT_BAD_DATA = (
@@ -64,13 +70,17 @@ class Batcher:
         skip: bool = False,
         repeat_singles: bool = False,
         with_keys: bool = False,
+        grouped: bool = False,
     ) -> None:
         self._transform = transform
-        self._stages = None if collate_fn else stages_of(transform)
-        self._collate = collate_fn or (default_collate if transform else _by_field)
+        self._stages = None if collate_fn or grouped else stages_of(transform)
+        self._collate = collate_fn or (
+            list if grouped else default_collate if transform else _by_field
+        )
+        self._has_own_collate = collate_fn is not None
         self._skip, self._repeat_singles = skip, repeat_singles
         self._with_keys = with_keys
-        self.is_raw = not (transform or collate_fn or repeat_singles or with_keys)
+        self.is_raw = not (transform or collate_fn or repeat_singles or with_keys or grouped)
         self._runs_user_code = bool(transform or collate_fn) and self._stages is None
 
     def make(
@@ -80,13 +90,19 @@ class Batcher:
         collate_seed: int,
         micro_batches: int = 1,
         at_row: AtRow = lambda row: None,
+        groups: list[int] | None = None,
     ) -> Collated:
-        """Make this many micro-batches, which share the good samples evenly."""
+        """Make this many micro-batches, which share the good samples evenly.
+
+        `groups` are the sizes of the runs of samples that count as one, if the source has those.
+        """
         if self.is_raw and micro_batches == 1:
             return Collated([_by_field(samples)], [len(samples)], [], [])
         result = Collated([], [], [], [])
         with preserved_globals() if self._runs_user_code else contextlib.nullcontext():
             items = self._transform_all(samples, seeds, result.skip_reasons, at_row)
+            if groups is not None:
+                items = _in_groups(items, groups)
             for index in range(micro_batches):
                 share = even_share(len(items), index, micro_batches)
                 seed = derive(collate_seed, index) if index else collate_seed
@@ -120,7 +136,12 @@ class Batcher:
         if not self._transform:
             return sample
         seed_globals(seed)
-        return self._transform(dict(sample))  # it may change its copy; errors name the original
+        value = self._transform(dict(sample))  # it may change its copy; errors name the original
+        if value is None:
+            if not self._has_own_collate:
+                raise ConfigError(f"transform returned None for {describe(sample)}. {_USE_SELECT}")
+            warnings.warn(f"transform returns None for some samples. {_USE_SELECT}", stacklevel=1)
+        return value
 
     def _join(
         self, items: list[_Item], seed: int, skipped: list[str], at_row: AtRow
@@ -167,6 +188,13 @@ class Batcher:
         if not self._skip:
             raise SampleError(f'{reason} Mend or remove it, or pass on_error="skip".') from error
         return reason
+
+
+def _in_groups(items: list[_Item], sizes: list[int]) -> list[_Item]:
+    """Make one item of each group's good samples. It goes by its first."""
+    group_of = [group for group, size in enumerate(sizes) for _ in range(size)]
+    groups = (list(run) for _, run in itertools.groupby(items, lambda item: group_of[item.row]))
+    return [group[0]._replace(value=[item.value for item in group]) for group in groups]
 
 
 def _reason(error: Exception, sample: Sample) -> str:

@@ -61,7 +61,9 @@ class MappedShards:
             # Touching a page past the file's end would kill the process.
             if mapped is None or mapped.memory.size() < len(mapped.memory):
                 return None
-        names, first_rows, records, memories, _ = zip(*map(self._shards.get, shards), strict=True)
+        names, first_rows, records, memories, opened = zip(
+            *map(self._shards.get, shards), strict=True
+        )
         table = np.frombuffer(self._table, np.int64).reshape(-1, 1 + len(self._fields), 2)
         rows = table.take(list(map(operator.add, first_rows, samples)), axis=0)
         key_bounds, *fields = rows.transpose(1, 2, 0).tolist()
@@ -70,6 +72,8 @@ class MappedShards:
             "__key__": b"\0".join(keys).decode("utf-8", "surrogateescape").split("\0"),
             "__url__": list(names),
         }
+        if opened[0].label is not None:
+            columns["__source__"] = [shard.label for shard in opened]
         for field, bounds in zip(self._fields, fields, strict=True):
             extents = zip(memories, *bounds, strict=True)
             columns[field] = [memory[start:end] for memory, start, end in extents]

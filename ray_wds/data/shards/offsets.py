@@ -15,6 +15,8 @@ import zlib
 from os import pread
 from typing import NamedTuple
 
+import numpy as np
+
 from ray_wds.base.locks import Handle
 from ray_wds.data.shards.members import EXTENT, group_members
 from ray_wds.data.shards.tar import list_tar
@@ -84,6 +86,16 @@ class Offsets:
         size = min(self.summary.offsets_bytes, _CHECKED_BYTES)
         end = self._start + self.summary.offsets_bytes
         return zlib.crc32(pread(self._file.fd, size, end - size))
+
+    def keys(self) -> tuple[np.ndarray, np.ndarray]:
+        """Return all keys at once: where each starts and the last one ends, and their bytes."""
+        table = np.frombuffer(self.table(), np.uint8)
+        rows = np.frombuffer(table, [("start", "<u8"), ("members", "<u4")], self.summary.samples)
+        starts = rows["start"].astype(np.int64) + _EXTENT_BYTES * rows["members"].astype(np.int64)
+        zeros = np.flatnonzero(table == 0)
+        lengths = zeros[np.searchsorted(zeros, starts)] - starts
+        ends = np.concatenate([[0], np.cumsum(lengths)])
+        return ends, table[np.repeat(starts - ends[:-1], lengths) + np.arange(ends[-1])]
 
     def look_up(self, sample: int) -> tuple[str, list[str], tuple[int, ...]]:
         """Return a sample's key, its fields, and the offset and size of each field in turn."""

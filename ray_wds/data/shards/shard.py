@@ -1,11 +1,11 @@
 """An open shard, from which samples are read without the network."""
 
 import os
-from collections.abc import Container
+from collections.abc import Container, Mapping
 from os import pread
 from typing import Any
 
-from ray_wds.base.errors import ShardError, printable
+from ray_wds.base.errors import ShardError, listed, printable, shortened
 from ray_wds.base.locks import Handle
 from ray_wds.data.shards.offsets import Offsets
 from ray_wds.data.shards.stamps import FileStamp, Stamp, changed_in_use, file_stamp
@@ -13,11 +13,22 @@ from ray_wds.data.shards.stamps import FileStamp, Stamp, changed_in_use, file_st
 Sample = dict[str, Any]
 
 
+def describe(sample: Mapping[str, Any], field: str | None = None) -> str:
+    """Name a sample, or one of its members, and its shard."""
+    key, shard = sample.get("__key__", "?"), sample.get("__url__", "an unknown shard")
+    key = shortened(str(key), 200)
+    if field:
+        return f"{printable(f'{key}.{field}')} in {shard}"
+    members = listed(f"{key}.{name}" for name in sample if not str(name).startswith("__"))
+    return printable(f"sample {key} ({members})" if members else f"sample {key}") + f" in {shard}"
+
+
 class Shard:
     """An open tar with its offsets. Reads use no file position, so a forked process may share it.
 
     Attributes:
         name: The shard's location without its secrets, as samples and messages show it.
+        label: The name of its source in a mixture, which its samples then carry.
         stamp: Tells this version of the shard from others.
         in_place: True for the shard's own file. A cache entry cannot be evicted while it is open.
     """
@@ -26,6 +37,7 @@ class Shard:
         self, name: str, tar: Handle, offsets: Offsets, file: FileStamp | None, in_place: bool
     ) -> None:
         self.name = name
+        self.label: str | None = None
         self.tar = tar
         self.offsets = offsets
         self.summary = offsets.summary
@@ -36,6 +48,8 @@ class Shard:
         """Read the sample with this number: all its fields, or those among `fields`."""
         key, names, extents = self.offsets.look_up(sample)
         result: Sample = {"__key__": key, "__url__": self.name}
+        if self.label is not None:
+            result["__source__"] = self.label
         fd, i = self.tar.fd, 0
         for field in names:
             offset, size = extents[i], extents[i + 1]

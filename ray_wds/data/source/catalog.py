@@ -5,7 +5,7 @@ A shard goes by its number: its index in `Catalog.urls`.
 
 import threading
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import cached_property
 
 import numpy as np
@@ -19,7 +19,7 @@ from ray_wds.data.source.content import ContentSampler
 from ray_wds.data.source.counts import count_files, splits
 from ray_wds.data.source.counts.count_formats import CountFile, Match
 from ray_wds.data.source.counts.presence import missing_files, overstated
-from ray_wds.data.source.counts.shared_scan import scan_together
+from ray_wds.data.source.counts.scan import scan
 from ray_wds.data.source.repeated_keys import RepeatedKeysWarning
 from ray_wds.data.storage.locations import digest, file_name, redact
 from ray_wds.data.storage.patterns import expand
@@ -43,10 +43,43 @@ class _Census:
         self.origins[shards] = facts.origin
 
 
-class Catalog:
-    """Lists and counts shards, and opens them on condition that they still have their counts."""
+class ShardList:
+    """What follows from a list of shards alone."""
 
-    def __init__(self, patterns: tuple[str, ...], counts: Counts, storage: Storage) -> None:
+    urls: list[str]
+    storage: Storage
+
+    @cached_property
+    def content(self) -> ContentSampler:
+        return ContentSampler(self.urls, self.storage)
+
+    @cached_property
+    def names_fingerprint(self) -> str:
+        return self.fingerprint(np.zeros(0))
+
+    def fingerprint(self, counts: np.ndarray) -> str:
+        """Digest counts with the shards' file names, which stay when the data moves."""
+        names = digest("\0".join(map(file_name, self.urls)))
+        return digest(names + counts.astype("<i8").tobytes().hex())[:16]
+
+
+class Catalog(ShardList):
+    """Lists and counts shards, and opens them on condition that they still have their counts.
+
+    Args:
+        listed: Gives the shards, if the pattern is a view's file.
+        label: The source's name in a mixture.
+    """
+
+    def __init__(
+        self,
+        patterns: tuple[str, ...],
+        counts: Counts,
+        storage: Storage,
+        listed: Callable[[], list[str]] | None = None,
+        label: str | None = None,
+    ) -> None:
+        self._listed, self._label = listed, label
         self.patterns = patterns
         self.storage = storage
         self._given = counts
@@ -60,7 +93,9 @@ class Catalog:
         return redact(self.patterns[0]) + more
 
     @cached_property
-    def urls(self) -> list[str]:
+    def urls(self) -> list[str]:  # type: ignore[override]
+        if self._listed is not None:
+            return self._listed()
         urls: list[str] = []
         for pattern in self.patterns:
             found = expand(pattern, self.storage.fetcher)
@@ -95,18 +130,17 @@ class Catalog:
         """Whether shards go through the cache, because they are remote or compressed."""
         return any_is_fetched(self.urls)
 
-    @cached_property
-    def content(self) -> ContentSampler:
-        return ContentSampler(self.urls, self.storage)
+    @property
+    def parts(self) -> list["Catalog"]:
+        return [self]
 
-    @cached_property
-    def names_fingerprint(self) -> str:
-        return self.fingerprint(np.zeros(0))
+    def part_of(self, shard: int) -> tuple[int, int]:
+        """Return which of `parts` has a shard, and the shard's number there."""
+        return 0, shard
 
-    def fingerprint(self, counts: np.ndarray) -> str:
-        """Digest counts with the shards' file names, which stay when the data moves."""
-        names = digest("\0".join(map(file_name, self.urls)))
-        return digest(names + counts.astype("<i8").tobytes().hex())[:16]
+    def fetched_among(self, shards: list[int]) -> list[int]:
+        """Leave out the shards of parts that are read in place."""
+        return shards
 
     def open(self, shard: int) -> Shard:
         """Open a shard, first fetching it if need be."""
@@ -173,6 +207,7 @@ class Catalog:
         except ShardError:
             opened.close()
             raise
+        opened.label = self._label
         return opened
 
     def _check_count(self, shard: int, access: Access, summary: Summary) -> None:
@@ -191,7 +226,7 @@ class Catalog:
         # A shard that is declared empty would never be opened, so a wrong zero would go unnoticed.
         unsure = np.flatnonzero(census.counts <= 0).tolist() + overstated(urls, census.counts)
         self.check_present(unsure)
-        summaries = scan_together([urls[shard] for shard in unsure], self.storage)
+        summaries = scan([urls[shard] for shard in unsure], self.storage)
         unclosed = []
         for shard, summary in zip(unsure, summaries, strict=True):
             if census.counts[shard] not in (_UNKNOWN, summary.samples):

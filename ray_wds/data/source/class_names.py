@@ -8,13 +8,18 @@ from ray_wds.base.errors import ConfigError
 from ray_wds.base.limits import MAX_COUNTS_FILE_BYTES
 from ray_wds.data.source.catalog import Catalog
 from ray_wds.data.source.counts.count_files import INDEX_NAME, is_count_file
+from ray_wds.data.source.joined_catalog import AnyCatalog
 from ray_wds.data.storage.locations import redact, scheme, split_query
 
 _MOST_FOLDERS = 16
 
 
-def class_lists(catalog: Catalog) -> dict[str, list[Any]]:
+def class_lists(catalog: AnyCatalog) -> dict[str, list[Any]]:
     """Return the class names of each index that has any, by the index's location."""
+    return {url: names for part in catalog.parts for url, names in _lists_of(part).items()}
+
+
+def _lists_of(catalog: Catalog) -> dict[str, list[Any]]:
     indexes = [pattern for pattern in catalog.patterns if is_count_file(pattern)]
     folders = dict.fromkeys(map(_index_beside, catalog.urls)) if not indexes else {}
     lists = {}

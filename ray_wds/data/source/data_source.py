@@ -3,9 +3,9 @@
 import copy
 import operator
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -13,19 +13,22 @@ from ray_wds.base.errors import ConfigError, unknown
 from ray_wds.base.old_pickles import upgrade_source
 from ray_wds.base.sizes import parse_size
 from ray_wds.base.values import as_number, as_optional_count, as_path, meant_switch
-from ray_wds.data.plan.view import View
 from ray_wds.data.shards.shard import Sample
 from ray_wds.data.shards.stamps import Pins, Stamp
-from ray_wds.data.source.catalog import Catalog, Counts
-from ray_wds.data.source.views import AllSamples
-from ray_wds.data.storage.cache import Cache
-from ray_wds.data.storage.fetcher import Fetcher
-from ray_wds.data.storage.locations import redact
+from ray_wds.data.source.catalog import Counts
+from ray_wds.data.source.joined_catalog import AnyCatalog, JoinedCatalog
+from ray_wds.data.source.parts import OpenPart, Part
+from ray_wds.data.source.source_view import SourceView
 from ray_wds.data.storage.patterns import Shards, absolute, absolute_patterns
-from ray_wds.data.storage.storage import Storage
 
 _READ_AT_ONCE = 64  # samples, when iterating
-_DERIVED = ("catalog", "view", "_ends")  # from the arguments, so they are not pickled
+_DERIVED = (
+    "open_parts",
+    "catalog",
+    "view",
+    "sources",
+    "_ends",
+)  # from the arguments, so they are not pickled
 
 
 class DataSource:
@@ -35,8 +38,10 @@ class DataSource:
         len(source)  # exact
         source[0]    # {"__key__": ..., "__url__": ..., "jpg": b"...", "cls": b"3"}
 
+    `select`, `split`, `pack_sequences`, `bucket_by_length` and `+` return sources too.
+
     Args:
-        shards: A pattern, glob, folder, URL, `pipe:` command or JSON index, or a list of them.
+        shards: A pattern, glob, folder, URL, `pipe:` command, JSON index or view file, or a list.
         cache_dir: Where offsets and fetched shards go. None means `RAY_WDS_CACHE` or the user's
             cache folder, looked up by each process that reads.
         cache_size: The most that fetched shards may take on a node, in bytes or like "50GB".
@@ -58,37 +63,101 @@ class DataSource:
         timeout_s: float = 30,
         retries: int | None = None,
     ) -> None:
-        self._patterns = absolute_patterns(shards)
-        self._options = _checked_options(cache_dir, cache_size, counts, timeout_s, retries)
+        options = _checked_options(cache_dir, cache_size, counts, timeout_s, retries)
+        self.parts = tuple(Part.of_patterns(absolute_patterns(shards), options))
 
-    def with_options(self, **changes: Any) -> "DataSource":
+    def select(
+        self,
+        where: str | Callable[[Sample], Any] | None = None,
+        *,
+        fields: Sequence[str] | None = None,
+        keys: Any = None,
+        by: str | None = None,
+        cache_key: str | None = None,
+    ) -> Self:
+        """Return the samples that meet a condition, that a function accepts, or that are listed.
+
+            source.select("similarity > 0.28 and width >= 256")
+            source.select(lambda sample: b"cat" in sample["txt"], fields=["txt"])
+            source.select(keys="uids.npy", by="uid")
+
+        Args:
+            where: A condition on columns in Python's syntax, or a function of the raw sample.
+            fields: The only fields that the function needs.
+            keys: Instead of `where`, an iterable of values, or a .txt, .npy or .parquet file.
+            by: The column that `keys` are from; by default `__key__`.
+            cache_key: Lets the cache keep the function's results. Change it with the function.
+        """
+        return self._then(_calls().select(where, fields, keys, by, cache_key))
+
+    def split(self, share: float, seed: int = 0, by: str = "__key__") -> tuple[Self, Self]:
+        """Return (the rest, about this share), by a hash of the seed and a column.
+
+        Adding shards moves no sample, and samples with the same value stay together.
+        """
+        rest, chosen = _calls().split(share, seed, by)
+        return self._then(rest), self._then(chosen)
+
+    def pack_sequences(
+        self,
+        budget: int,
+        length: str | Callable[[Sample], Any],
+        *,
+        too_long: str = "raise",
+        fields: Sequence[str] | None = None,
+        cache_key: str | None = None,
+    ) -> Self:
+        """Return groups of samples from one shard, whose lengths add up to `budget` at most.
+
+        Args:
+            length: A column, such as "json.tokens" or "size(txt)", or a function of the raw sample.
+            too_long: A sample over the budget may "raise", go "alone", or "drop".
+            fields, cache_key: For a function, as in `select`.
+        """
+        return self._then(_calls().group("pack", budget, length, too_long, fields, cache_key))
+
+    def bucket_by_length(
+        self,
+        budget: int,
+        length: str | Callable[[Sample], Any],
+        *,
+        too_long: str = "raise",
+        fields: Sequence[str] | None = None,
+        cache_key: str | None = None,
+    ) -> Self:
+        """Return groups of samples of like length, whose count x longest is `budget` at most.
+
+        The arguments are those of `pack_sequences`.
+        """
+        return self._then(_calls().group("bucket", budget, length, too_long, fields, cache_key))
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Compute the view, and write it to a .view file, which `DataSource` opens."""
+        from ray_wds.data.source.views import view_file
+
+        target = view_file.checked_target(path)
+        names = view_file.stored_names(target, self.catalog.urls)
+        len(self)  # which refuses a view of nothing
+        content = self.catalog.content.sample(patient=True)
+        view_file.write(target, names, self.view.selections, content)
+
+    def with_options(self, **changes: Any) -> Self:
         """Return a source of the same samples, with other values for any argument but `shards`.
 
         local = source.with_options(cache_dir="/scratch/wds", retries=10)
         """
         for name in changes:
-            if name not in self._options:
-                raise unknown("option", name, self._options)
-        changed = copy.copy(self)
-        changed.__setstate__({"_options": _checked_options(**self._options | changes)})
-        return changed
+            if name not in self.parts[0].options:
+                raise unknown("option", name, self.parts[0].options)
+        options = (_checked_options(**part.options | changes) for part in self.parts)
+        return self._with_parts(
+            part._replace(options=each) for part, each in zip(self.parts, options, strict=True)
+        )
 
-    @cached_property
-    def catalog(self) -> Catalog:
-        """The shards. This is for the package's other layers, and no promise to users."""
-        options = self._options
-        cache = Cache(options["cache_dir"], options["cache_size"])
-        fetcher = Fetcher(options["timeout_s"], options["retries"])
-        return Catalog(self._patterns, options["counts"], Storage(cache, fetcher))
-
-    @cached_property
-    def view(self) -> View:
-        """Which of the shards' samples are this source's. Like `catalog`, it is no promise."""
-        return AllSamples(self.catalog)
-
-    @cached_property
-    def _ends(self) -> np.ndarray:
-        return np.cumsum(self.view.counts)
+    def __add__(self, other: "DataSource") -> "DataSource":
+        if not isinstance(other, DataSource):
+            return NotImplemented
+        return self._with_parts([*self.parts, *other.parts])
 
     def __len__(self) -> int:
         return int(self._ends[-1])
@@ -96,40 +165,89 @@ class DataSource:
     def __bool__(self) -> bool:
         return True  # asking for the length would start a scan
 
-    def __getitem__(self, index: int) -> Sample:
+    def __getitem__(self, index: int) -> Any:
+        """Return a raw sample, or from a grouped source a list of them."""
         total = len(self)
         if not -total <= operator.index(index) < total:
             raise IndexError(f"Sample {index:,} is outside the {total:,} of {self.view}.")
         index %= total
         shard = int(np.searchsorted(self._ends, index, side="right"))
-        selected = int(index - self._ends[shard] + self.view.counts[shard])
-        return self._read(shard, selected, selected + 1)[0][0]
+        item = int(index - self._ends[shard] + self.view.counts[shard])
+        return self._read(shard, range(item, item + 1))[0][0]
 
-    def __iter__(self) -> Iterator[Sample]:
+    def __iter__(self) -> Iterator[Any]:
         counts = self.view.counts.tolist()
         pins = Pins(self.catalog.urls)
         for shard, count in enumerate(counts):
             for start in range(0, count, _READ_AT_ONCE):
-                samples, stamp = self._read(shard, start, min(start + _READ_AT_ONCE, count))
+                items, stamp = self._read(shard, range(start, min(start + _READ_AT_ONCE, count)))
                 pins.check({shard: stamp})
-                yield from samples
-
-    def _read(self, shard: int, start: int, stop: int) -> tuple[list[Sample], Stamp]:
-        """Read some of a shard's selected samples. No cache entry stays open for the caller."""
-        numbers = self.view.resolve(np.full(stop - start, shard), np.arange(start, stop))
-        with self.catalog.open(shard) as opened:
-            samples = [opened.read(number) for number in numbers.tolist()]
-            opened.check_untouched()
-            return samples, opened.stamp
+                yield from items
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name not in _DERIVED}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(upgrade_source(state))
+        if "_patterns" in state:  # from the first release
+            self.parts = (Part(vars(self).pop("_patterns"), vars(self).pop("_options")),)
 
     def __repr__(self) -> str:
-        return f"DataSource({'::'.join(map(redact, self._patterns))!r})"
+        return " + ".join(map(str, self.parts))
+
+    # `parts` and the next four are for the package's other layers, and no promise to users.
+
+    @staticmethod
+    def of_parts(parts: Sequence[tuple[Part, OpenPart]]) -> "DataSource":
+        """Return a source that shares what another has found out about some of its parts."""
+        source = DataSource.__new__(DataSource)
+        source.parts = tuple(part for part, _ in parts)
+        source.open_parts = [opened for _, opened in parts]
+        return source
+
+    @cached_property
+    def open_parts(self) -> list[OpenPart]:
+        return list(map(OpenPart, self.parts))
+
+    @cached_property
+    def catalog(self) -> AnyCatalog:
+        """The shards."""
+        catalogs = [part.catalog for part in self.open_parts]
+        return catalogs[0] if len(catalogs) == 1 else JoinedCatalog(catalogs)
+
+    @cached_property
+    def view(self) -> SourceView:
+        """Which of the shards' samples are this source's."""
+        return SourceView(self.catalog, self.open_parts)
+
+    @cached_property
+    def _ends(self) -> np.ndarray:
+        return np.cumsum(self.view.counts)
+
+    def _then(self, operation: Any) -> Self:
+        return self._with_parts(
+            part._replace(operations=(*part.operations, operation)) for part in self.parts
+        )
+
+    def _with_parts(self, parts: Iterable[Part]) -> Self:
+        changed = copy.copy(self)
+        changed.parts = tuple(parts)
+        return changed
+
+    def _read(self, shard: int, items: range) -> tuple[list[Any], Stamp]:
+        """Read some of a shard's items. No cache entry stays open for the caller."""
+        numbers = [self.view.samples_of(shard, item) for item in items]
+        with self.catalog.open(shard) as opened:
+            groups = [list(map(opened.read, group)) for group in numbers]
+            opened.check_untouched()
+        return groups if self.view.is_grouped else [group[0] for group in groups], opened.stamp
+
+
+def _calls() -> Any:
+    """Views load pyarrow, which a plain source does without."""
+    from ray_wds.data.source.views import calls
+
+    return calls
 
 
 def _checked_options(

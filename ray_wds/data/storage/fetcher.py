@@ -52,19 +52,22 @@ class Fetcher:
     period: int = field(default_factory=_current_period)
 
     def stat(self, url: str) -> Stat:
-        stat = self.retry(url, store_for(url, self.timeout_s).stat)
-        return stat if stat.is_versioned else stat._replace(version=f"{stat.version} {self.period}")
+        return self._dated(self.retry(url, store_for(url, self.timeout_s).stat))
 
-    def read_if_present(self, url: str, limit: int) -> bytes | None:
-        """Return a small file's content, or None where it is missing or forbidden."""
+    def stat_if_present(self, url: str) -> Stat | None:
+        """Return None for an object that is missing or forbidden."""
 
         def stat_or_none() -> Stat | None:
             try:
-                return store_for(url, self.timeout_s).stat()
+                return self._dated(store_for(url, self.timeout_s).stat())
             except NotFound:
                 return None
 
-        stat = self.retry(url, stat_or_none)
+        return self.retry(url, stat_or_none)
+
+    def read_if_present(self, url: str, limit: int) -> bytes | None:
+        """Return a small file's content, or None where it is missing or forbidden."""
+        stat = self.stat_if_present(url)
         if stat is None:
             return None
         data = bytearray()
@@ -123,3 +126,6 @@ class Fetcher:
                 attempts.note_progress()
                 return result
             attempts.pause_or_fail(failure)
+
+    def _dated(self, stat: Stat) -> Stat:
+        return stat if stat.is_versioned else stat._replace(version=f"{stat.version} {self.period}")

@@ -9,6 +9,7 @@ from urllib.parse import unquote
 from ray_wds.data.storage.signatures import signing_parameters
 
 PIPE = "pipe:"
+VIEW_SUFFIX = ".view"
 _SCHEME = re.compile(r"([a-z][a-z0-9+.-]+)(?:://|::)|(file):/", re.IGNORECASE)
 # A secret key may hold a slash, so "key:..." runs to the "@" unless it reads as host and port.
 # A bucket has no port.
@@ -153,6 +154,11 @@ def _unsigned_url(url: str, cautious: bool) -> str:
 
 def _user_of(login: re.Match[str]) -> str:
     return login[0].rstrip("@").partition(":")[0] + "@"
+
+
+def is_view_file(location: str) -> bool:
+    kind = scheme(location)
+    return kind != "pipe" and (split_query(location)[0] if kind else location).endswith(VIEW_SUFFIX)
 
 
 def file_name(url: str) -> str:

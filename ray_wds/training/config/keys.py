@@ -3,7 +3,7 @@
 import functools
 import math
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import field
 from typing import Any
 
@@ -13,7 +13,9 @@ from ray_wds.base.errors import ConfigError, unknown
 from ray_wds.base.sizes import parse_size
 from ray_wds.base.values import as_count, as_number, as_path, as_switch, meant_switch
 from ray_wds.data.source.data_source import DataSource, checked_counts
+from ray_wds.data.source.mix import Mix
 from ray_wds.data.storage.patterns import absolute, absolute_patterns
+from ray_wds.training.config.named import is_name
 
 Check = Callable[[str, Any], Any]  # takes a key's name and value, and returns the value to keep
 
@@ -102,8 +104,18 @@ def _as_meant(value: Any) -> Any:
 def as_shards(name: str, value: Any) -> Any:
     if isinstance(value, DataSource):
         return value
+    if isinstance(value, Mapping):
+        Mix(value)  # which checks the names
+        return {source: as_shards(name, shards) for source, shards in value.items()}
     patterns = absolute_patterns(value)
     return patterns[0] if len(patterns) == 1 else patterns
+
+
+def as_condition(name: str, value: Any) -> Any:
+    """Parse a condition now, so that a mistake shows where the config is written."""
+    if not callable(value) and not is_name(value):
+        DataSource("/").select(value)
+    return value
 
 
 def as_location(name: str, value: Any) -> str:

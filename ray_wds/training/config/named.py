@@ -3,12 +3,18 @@
 import functools
 import inspect
 import pkgutil
+import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
 from ray_wds.base.errors import ConfigError, unknown
 
 _STARRED = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
+
+
+def is_name(value: Any) -> bool:
+    """Tell "package.module:function" from other text with a colon in it."""
+    return isinstance(value, str) and bool(re.fullmatch(r"[\w.]+:[\w.]+", value))
 
 
 def load(key: str, value: Any) -> Any:

@@ -11,6 +11,7 @@ from ray_wds.data.storage.locations import redact
 
 OBJECT = "(...)"  # ends the name of an object's class, from which the object cannot be made again
 _SECRET_KEYWORDS = ("api_key", "hf_token", "password", "secret", "token", "use_auth_token")
+_CONDITIONS = ("train_select", "val_select")  # text that is no location
 _MOST_NUMBERS = 100_000  # of an array that is written out
 
 
@@ -19,7 +20,8 @@ def plain_values(config: Any) -> dict[str, Any]:
     values = dict(vars(config))
     if isinstance(values["counts"], Mapping):  # which may list a million shards
         values["counts"] = "a dict"
-    return {name: plain(value) for name, value in values.items()}
+    conditions = {name: values[name] for name in _CONDITIONS if isinstance(values[name], str)}
+    return {name: plain(value) for name, value in values.items()} | conditions
 
 
 def plain(value: Any) -> Any:
@@ -32,7 +34,8 @@ def plain(value: Any) -> Any:
     if hasattr(value, "tolist") and np.prod(value.shape) <= _MOST_NUMBERS:
         return plain(value.tolist())
     if isinstance(value, DataSource):
-        return plain(value.catalog.patterns)
+        first, *others = value.parts
+        return repr(value) if others or first.operations or first.label else plain(first.patterns)
     if isinstance(value, list | tuple):
         return [plain(item) for item in value]
     if isinstance(value, Mapping):

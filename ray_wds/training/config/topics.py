@@ -19,8 +19,8 @@ Keywords = Mapping[str, Any]
 class FirstRun:
     """A first run"""
 
-    train_shards: DataSource | Shards = key(
-        "Pattern, glob, folder, URL or index.", MISSING, check=keys.as_shards
+    train_shards: DataSource | Shards | Keywords = key(
+        "Pattern, glob, folder, URL, index or view file.", MISSING, check=keys.as_shards
     )
     val_shards: DataSource | Shards | None = key("Shards to validate on.", check=keys.as_shards)
     model: Named = key(
@@ -32,6 +32,18 @@ class FirstRun:
     batch_size: int | None = count("Samples per rank and forward pass; 64 by default.")
     lr: float = number("Peak learning rate.", Default(0.1))
     name: str | None = key("The run's folder. Running again under it resumes.", check=keys.as_name)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Selecting:
+    """Selecting and mixing"""
+
+    train_select: Named | None = key(
+        "Condition on training samples: 'width >= 256'.", check=keys.as_condition
+    )
+    val_select: Named | None = key("The same for validation.", check=keys.as_condition)
+    val_split: float | None = number("Share of train_shards to validate on instead.", most=1)
+    mix_weights: Keywords | None = keywords("Name to weight, if train_shards is a dict of names.")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -180,4 +192,4 @@ class Devices:
     find_unused_parameters: bool = switch("For models that skip parameters in some steps.")
 
 
-TOPICS = (FirstRun, Samples, Model, Optimizing, Validating, Keeping, Loading, Devices)
+TOPICS = (FirstRun, Selecting, Samples, Model, Optimizing, Validating, Keeping, Loading, Devices)

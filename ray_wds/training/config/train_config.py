@@ -6,6 +6,7 @@ from dataclasses import MISSING, dataclass
 from typing import Any
 
 from ray_wds.base.errors import ConfigError, unknown
+from ray_wds.data.source.mix import Mix, as_source
 from ray_wds.training.config import topics
 from ray_wds.training.config.keys import Default
 from ray_wds.training.config.plain import plain_values
@@ -20,6 +21,7 @@ class TrainConfig(  # a dataclass lists the fields of its last base first
     topics.Optimizing,
     topics.Model,
     topics.Samples,
+    topics.Selecting,
     topics.FirstRun,
 ):
     """The typed form of `train_loop`'s config, checked when it is made.
@@ -39,6 +41,17 @@ class TrainConfig(  # a dataclass lists the fields of its last base first
             )
         if self.resampled and not self.steps_per_epoch:
             raise ConfigError("resampled never runs out of samples, so it needs steps_per_epoch.")
+        if self.val_split and self.val_shards:
+            raise ConfigError("Give val_shards or val_split, not both.")
+        if self.val_select is not None and not validates(self):
+            raise ConfigError("val_select needs val_shards or val_split to select from.")
+        if self.mix_weights:
+            mix = as_source(self.train_shards)
+            if not isinstance(mix, Mix):
+                raise ConfigError(
+                    "mix_weights needs a train_shards that is a dict of names, or a Mix."
+                )
+            mix.with_weights(self.mix_weights)
         if self.loss is not None and self.compute_loss is not None:
             raise ConfigError("Give loss or compute_loss, not both.")
         if self.best_mode and not (self.best_metric or self.patience):
@@ -75,6 +88,10 @@ class TrainConfig(  # a dataclass lists the fields of its last base first
     def __repr__(self) -> str:
         plain = plain_values(self)
         return f"TrainConfig({', '.join(f'{name}={plain[name]!r}' for name in self.to_dict())})"
+
+
+def validates(config: TrainConfig) -> bool:
+    return bool(config.val_shards or config.val_split)
 
 
 def with_changes(values: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:

@@ -162,6 +162,10 @@ class Predictor:
             transform = transform.with_options(
                 train=False, num_classes=None, missing_label=IGNORED_LABEL
             )
+        if loaders.source_for(config, train=False).view.is_grouped:
+            raise ConfigError(
+                "predict writes a row for each sample. Give it shards without groups."
+            )
         global_batch = loaders.first_global_batch(config, group.size)
         return loaders.val_loader(config, group, global_batch, transform=transform, with_keys=True)
 

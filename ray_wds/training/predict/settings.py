@@ -30,6 +30,7 @@ _RECORDED = (
 )
 _OF_THIS_JOB = (
     *("cache_dir", "cache_size", "counts", "timeout_s", "retries", "compile", "log_every_s"),
+    "val_select",
     *("num_workers", "num_cpus_per_worker", "use_gpu"),
 )
 _READ = {*_RECORDED, *_OF_THIS_JOB, *(key for pair in _ALTERNATIVES for key in pair)}

@@ -18,16 +18,13 @@ class Listed:
     def __init__(self, lists):
         self.lists, self.counts = lists, np.array([len(each) for each in lists])
 
-    def resolve(self, shards, selected):
-        return np.array([self.lists[s][i] for s, i in zip(shards, selected, strict=True)])
-
 
 def plan(lists, world_size, batch, cursor=Cursor(0, 0, 0), **order):  # noqa: B008
     """Return each rank's steps, as lists of (shard, sample)."""
     planner = ExactPlanner(Listed(lists), Sizes(global_batch_size=batch), OrderSettings(**order))
     return [
         [
-            list(zip(step.shards, step.samples, strict=True))
+            [(s, lists[s][i]) for s, i in zip(step.shards, step.samples, strict=True)]
             for step in planner.steps(cursor, rank, world_size, look_ahead=False)
         ]
         for rank in range(world_size)

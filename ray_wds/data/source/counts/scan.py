@@ -1,55 +1,51 @@
-"""Counts the samples of many shards in parallel. Each result is kept, so a scan can resume."""
+"""Counts the samples of many shards. Each result is kept, so a scan can resume."""
 
-import functools
-import logging
-import sys
-import threading
-import time
-from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Sequence
 
-from ray_wds.base.fork_pool import WorkerPool, usable_cores
+import msgpack
+
 from ray_wds.data.shards.access import access_to
 from ray_wds.data.shards.kept_offsets import KeptOffsets
 from ray_wds.data.shards.offsets import Summary
-from ray_wds.data.storage.locations import scheme
+from ray_wds.data.source.work.in_parallel import ShardProgress, for_each_shard
+from ray_wds.data.source.work.over_ranks import Board
+from ray_wds.data.storage.locations import digest
 from ray_wds.data.storage.storage import Storage
 
-log = logging.getLogger(__name__)
-
-_THREADS = 8
-_WORTH_FORKING_S = 0.5
-_PROGRESS_EVERY_S = 5
+# Offsets spare other nodes a scan of their own, but they all lie in the memory of rank 0.
+_MAX_OFFSETS_BYTES = 4 << 20  # of one shard
+_MAX_SHARED_BYTES = 512 << 20
 
 
-class ScanProgress:
-    """Says how far a scan is, once it has lasted long enough for anyone to wonder."""
+def scan(urls: Sequence[str], storage: Storage) -> list[Summary]:
+    """Scan shards, together with the other ranks of the job if there is one."""
+    progress = ShardProgress("Counting samples, which is needed only once", len(urls))
+    board = Board.of_job(digest("\n".join(urls))) if len(urls) > 1 else None
 
-    def __init__(self, total: int) -> None:
-        self._total, self._done = total, 0
-        self._due = time.monotonic() + _PROGRESS_EVERY_S
+    def compute(shards: range) -> list[Summary]:
+        part, summaries = [urls[shard] for shard in shards], []
+        found = for_each_shard(part, storage, lambda used, i: summarize(used, part[i]), progress)
+        for shard, summary in zip(shards, found, strict=True):
+            summaries.append(summary)
+            if board is not None:
+                board.put(str(shard), msgpack.packb([summary, _table(urls[shard], storage, board)]))
+        return summaries
 
-    def advance(self, shards: int = 1) -> None:
-        self._done += shards
-        if time.monotonic() < self._due:
-            return
-        self._due = time.monotonic() + _PROGRESS_EVERY_S
-        line = f"Counting samples: {self._done:,} of {self._total:,} shards (needed only once)"
-        if log.isEnabledFor(logging.INFO):
-            log.info(line)
-        elif sys.stderr.isatty():
-            sys.stderr.write(line + "\n")
+    def collect(shards: range) -> list[Summary]:
+        assert board is not None
+        summaries = []
+        for shard in shards:
+            fields, table = msgpack.unpackb(board.get(str(shard)))
+            summaries.append(Summary(*fields))
+            kept = KeptOffsets(urls[shard], storage)
+            if not kept.holds(summaries[-1].version):
+                kept.keep(summaries[-1], table)
+        progress.advance(len(shards))
+        return summaries
 
-
-def scan(urls: Sequence[str], storage: Storage, progress: ScanProgress) -> list[Summary]:
-    found = {}
-    local = [url for url in urls if not scheme(url)]
-    remote = [url for url in urls if scheme(url)]
-    for part, scan_part in ((local, _scan_local), (remote, _scan_remote)):
-        for url, summary in zip(part, scan_part(part, storage), strict=True):
-            found[url] = summary
-            progress.advance()
-    return [found[url] for url in urls]
+    return (
+        compute(range(len(urls))) if board is None else board.in_parts(len(urls), compute, collect)
+    )
 
 
 def summarize(storage: Storage, url: str) -> Summary:
@@ -61,27 +57,12 @@ def summarize(storage: Storage, url: str) -> Summary:
         return offsets.summary
 
 
-def _scan_local(urls: list[str], storage: Storage) -> Iterator[Summary]:
-    """Parsing headers holds the GIL, so a scan that proves long moves to processes."""
-    deadline, done = time.monotonic() + _WORTH_FORKING_S, 0
-    while done < len(urls) and (time.monotonic() < deadline or len(urls) - done < 2):
-        yield summarize(storage, urls[done])
-        done += 1
-    rest = urls[done:]
-    if not rest:
-        return
-    processes = min(max(2, usable_cores()), _THREADS, len(rest))
-    pool = WorkerPool(functools.partial(summarize, storage), processes)
-    try:
-        yield from pool.map(rest)
-    finally:
-        pool.close()
-
-
-def _scan_remote(urls: list[str], storage: Storage) -> Iterator[Summary]:
-    cancel = threading.Event()
-    with ThreadPoolExecutor(_THREADS, "ray_wds-scan") as pool:
-        try:
-            yield from pool.map(functools.partial(summarize, storage.cancelled_by(cancel)), urls)
-        finally:
-            cancel.set()
+def _table(url: str, storage: Storage, board: Board) -> bytes:
+    """Return a shard's offsets, if they are at hand and the board has room for them."""
+    offsets = KeptOffsets(url, storage).open(storage.stat(url))
+    if offsets is None:
+        return b""
+    with offsets:
+        size = offsets.summary.offsets_bytes
+        fits = size <= _MAX_OFFSETS_BYTES and board.reserve(size, _MAX_SHARED_BYTES)
+        return offsets.table() if fits else b""

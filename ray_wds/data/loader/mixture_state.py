@@ -1,0 +1,107 @@
+"""What a mixture adds to a loader's state: each source's data, weight and place."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from ray_wds.base.errors import ConfigError
+from ray_wds.data.loader.same_data import check_same_data
+from ray_wds.data.plan.mixture import Anchor, MixturePlanner
+from ray_wds.data.plan.state import Content, Identity, State
+from ray_wds.data.plan.view import identity_of
+from ray_wds.data.source.mix import Mix
+
+
+class MixtureState:
+    """Saves and restores a `MixturePlanner`.
+
+    Attributes:
+        absent: The entries of sources that the mixture no longer has. They may come back.
+    """
+
+    def __init__(self, mix: Mix, planner: MixturePlanner) -> None:
+        self._mix, self._planner = mix, planner
+        self.absent: dict[str, dict[str, Any]] = {}
+
+    def dump(self, position: int, global_batch: int) -> dict[str, Any]:
+        planner = self._planner
+        anchor = planner.anchor if position >= planner.anchor.position else Anchor()
+        sources = []
+        for name, source in self._mix.sources.items():
+            own = planner.sources[name]
+            content = source.catalog.content.sample(patient=False)
+            place = {
+                "weight": own.weight,
+                "window": own.window,
+                "drawn": anchor.drawn.get(name, []),
+            }
+            sources.append({"name": name, **place, **vars(identity_of(own.view)), **content.dump()})
+        since = {"since_position": anchor.position, "since_step": anchor.step}
+        return {"global_batch": global_batch, **since, "sources": [*sources, *self.absent.values()]}
+
+    def load(self, state: State, global_batch: int, allow_changed_data: bool) -> None:
+        """The mixture's own weights win. If anything has changed, the places are counted anew."""
+        if state.mixture is None:
+            raise ConfigError("The loader state is damaged: it has no 'mixture'.")
+        try:
+            stored = {entry["name"]: dict(entry) for entry in state.mixture["sources"]}
+            now = _anchor_at(state, stored)
+            for name in stored.keys() & self._mix.sources.keys():
+                self._check_data(name, stored[name], allow_changed_data)
+            windows = {name: int(entry["window"]) for name, entry in stored.items()}
+        except ConfigError:
+            raise
+        except (LookupError, TypeError, ValueError, ZeroDivisionError) as error:
+            raise ConfigError(f"The loader state's mixture is damaged ({error!r}).") from None
+        planner = self._planner
+        self._set_windows(windows)
+        drawn = dict(now.drawn)
+        for name, own in planner.sources.items():
+            if name in stored:
+                before, total = stored[name]["samples"], int(own.view.counts.sum())
+                drawn[name] = [draws * total // before if before else 0 for draws in drawn[name]]
+        self.absent = {
+            name: entry | {"weight": 0.0, "drawn": drawn[name]}
+            for name, entry in stored.items()
+            if name not in planner.sources
+        }
+        # Keeping the old anchor where nothing has changed makes the state that of an unbroken run.
+        weights = [(name, own.weight) for name, own in planner.sources.items()]
+        old_weights = [(n, entry["weight"]) for n, entry in stored.items() if n not in self.absent]
+        is_same = weights == old_weights and state.mixture["global_batch"] == global_batch
+        if is_same and drawn == now.drawn and not any(stored[n]["weight"] for n in self.absent):
+            planner.anchor = _stored_anchor(state.mixture, stored)
+        else:
+            planner.anchor = Anchor(now.position, now.step, drawn)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A loader's pickle holds this, since it builds its planner anew."""
+        windows = {name: source.window for name, source in self._planner.sources.items()}
+        return {"anchor": vars(self._planner.anchor), "windows": windows, "absent": self.absent}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self._planner.anchor, self.absent = Anchor(**state["anchor"]), state["absent"]
+        self._set_windows(state["windows"])
+
+    def _set_windows(self, windows: Mapping[str, int]) -> None:
+        sources = self._planner.sources
+        for name in sources.keys() & windows.keys():
+            sources[name] = sources[name]._replace(window=windows[name])
+
+    def _check_data(self, name: str, entry: Mapping[str, Any], allowed: bool) -> None:
+        source = self._mix.sources[name]
+        theirs = Identity.parse(entry), Content.parse(entry)
+        check_same_data(*theirs, identity_of(source.view), source.catalog, allowed, f" for {name}")
+
+
+def _stored_anchor(mixture: Mapping[str, Any], stored: Mapping[str, Any]) -> Anchor:
+    drawn = {name: list(entry["drawn"]) for name, entry in stored.items() if entry["drawn"]}
+    return Anchor(mixture["since_position"], mixture["since_step"], drawn)
+
+
+def _anchor_at(state: State, stored: Mapping[str, Any]) -> Anchor:
+    """Return what had been drawn by the state's position, under the state's own weights."""
+    assert state.mixture is not None
+    weights = {name: entry["weight"] for name, entry in stored.items()}
+    anchor, size = _stored_anchor(state.mixture, stored), state.mixture["global_batch"]
+    step, drawn = anchor.advanced(weights, size, state.settings.streams, state.cursor.position)
+    return Anchor(state.cursor.position, step, dict(zip(weights, drawn.tolist(), strict=True)))

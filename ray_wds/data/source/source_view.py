@@ -1,0 +1,114 @@
+"""The view of a whole source: how many items each shard has, and which samples make each."""
+
+import logging
+from collections.abc import Sequence
+from functools import cached_property
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+
+from ray_wds.base.errors import ConfigError, shortened
+from ray_wds.data.source.joined_catalog import AnyCatalog
+from ray_wds.data.source.parts import OpenPart
+from ray_wds.data.storage.locations import digest
+
+if TYPE_CHECKING:
+    from ray_wds.data.source.views.selection import Selection
+
+log = logging.getLogger(__name__)
+
+_UNPACKED_BUDGET_BYTES = 64 << 20
+
+
+class Items(NamedTuple):
+    """A shard's selected samples, by their numbers in the tar."""
+
+    samples: np.ndarray
+    starts: np.ndarray | None  # of each group in `samples`, and the end of the last
+
+    def samples_of(self, item: int) -> list[int]:
+        start, stop = (item, item + 1) if self.starts is None else self.starts[item : item + 2]
+        return self.samples[start:stop].tolist()
+
+
+class SourceView:
+    """An item is a sample, or in a grouped view a list of samples from one shard.
+
+    Attributes:
+        is_whole: Whether it takes all samples as they are, so that an item's number is a sample's.
+    """
+
+    def __init__(self, catalog: AnyCatalog, parts: Sequence[OpenPart]) -> None:
+        self._catalog, self._parts = catalog, parts
+        self.is_whole = all(part.is_whole for part in parts)
+        self._in_tar: dict[int, Selection] = {}  # those that were checked against their tars
+        self._unpacked: dict[int, Items] = {}  # the oldest first
+        self._unpacked_bytes = 0
+
+    def __str__(self) -> str:
+        return shortened(" + ".join(map(str, self._parts)), 300)
+
+    @cached_property
+    def counts(self) -> np.ndarray:
+        if self.is_whole:
+            return self._catalog.counts
+        counts = np.array([selection.items for selection in self.selections], np.int64)
+        if not counts.any():
+            rows = sum(selection.rows for selection in self.selections)
+            raise ConfigError(f"{self} selects none of the {rows:,} samples.")
+        return counts
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """A digest of what is selected. For all samples, it is that of the shards alone."""
+        of_shards = self._catalog.fingerprint(self.counts)
+        digests = [] if self.is_whole else [selection.digest for selection in self.selections]
+        if not any(digests):
+            return of_shards
+        return digest(of_shards + np.array(digests, "<u8").tobytes().hex())[:16]
+
+    @cached_property
+    def is_grouped(self) -> bool:
+        kinds = {part.is_grouped for part in self._parts}
+        if len(kinds) > 1:
+            raise ConfigError(f"{self} joins groups with single samples. Group all parts, or none.")
+        return kinds.pop()
+
+    @cached_property
+    def selections(self) -> list["Selection"]:
+        selections = [selection for part in self._parts for selection in part.selections]
+        for part in self._parts:
+            part.check_columns(selections)
+        dropped = sum(selection.dropped for selection in selections)
+        if dropped:
+            log.warning("%s samples are too long, and were dropped from %s.", f"{dropped:,}", self)
+        return selections
+
+    def prepare(self, shard: int) -> "Selection":
+        """Check a shard's selection against its tar, whose numbers it then has. Any thread may."""
+        if shard not in self._in_tar:
+            part, within = self._catalog.part_of(shard)
+            self._in_tar[shard] = self._parts[part].in_tar(within)
+        return self._in_tar[shard]
+
+    def items(self, shard: int) -> Items:
+        """Return which samples a shard's items are. This may fetch the shard and its table."""
+        if shard not in self._unpacked:
+            self._unpacked[shard] = items = _unpack(self.prepare(shard))
+            self._unpacked_bytes += items.samples.nbytes
+            while self._unpacked_bytes > _UNPACKED_BUDGET_BYTES and len(self._unpacked) > 1:
+                self._unpacked_bytes -= self._unpacked.pop(
+                    next(iter(self._unpacked))
+                ).samples.nbytes
+        return self._unpacked[shard]
+
+    def samples_of(self, shard: int, item: int) -> list[int]:
+        return [item] if self.is_whole else self.items(shard).samples_of(item)
+
+
+def _unpack(selection: "Selection") -> Items:
+    samples, groups = selection.selected().astype(np.int32), selection.group_of_each()
+    if groups is None:
+        return Items(samples, None)
+    starts = np.concatenate([[0], np.cumsum(np.bincount(groups))]).astype(np.int32)
+    return Items(samples[np.argsort(groups, kind="stable")], starts)

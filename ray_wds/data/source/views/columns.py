@@ -1,0 +1,215 @@
+"""The columns of one shard: from the table beside it where that has them, else from its samples."""
+
+import contextlib
+import logging
+import re
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from ray_wds.base.errors import ConfigError, ShardError, tidy
+from ray_wds.data.shards.access import access_to
+from ray_wds.data.shards.field_values import plain_value
+from ray_wds.data.shards.offsets import Offsets
+from ray_wds.data.shards.shard import Sample, Shard
+from ray_wds.data.source.views.selection import WHOLE, Selection, digest_of
+from ray_wds.data.source.views.tables import Table
+from ray_wds.data.storage.locations import digest, redact
+from ray_wds.data.storage.storage import Storage
+
+log = logging.getLogger(__name__)
+
+_SIZE = re.compile(r"size\(\s*['\"]?(.+?)['\"]?\s*\)")
+_SAMPLES_DESCRIBED = 100
+
+
+class Column(NamedTuple):
+    """A column's name, split at its dots. With `is_size`, it is a member's bytes."""
+
+    path: tuple[str, ...]
+    is_size: bool = False
+
+    @classmethod
+    def named(cls, what: str, name: Any) -> "Column":
+        if not isinstance(name, str) or not name.strip():
+            raise ConfigError(f"{what} must name a column, such as 'json.width', not {name!r}.")
+        size = _SIZE.fullmatch(name.strip())
+        return cls(tuple((size[1] if size else name.strip()).split(".")), is_size=bool(size))
+
+    def __str__(self) -> str:
+        name = ".".join(self.path)
+        return f"size({name})" if self.is_size else name
+
+
+KEY, URL = Column(("__key__",)), Column(("__url__",))
+
+
+class ShardColumns(contextlib.ExitStack):
+    """Reads as little of one shard as the columns that are asked for allow. Close it afterwards."""
+
+    def __init__(self, url: str, storage: Storage) -> None:
+        super().__init__()
+        self.url, self.name, self._storage = url, redact(url), storage
+
+    @cached_property
+    def table(self) -> Table | None:
+        return Table.beside(self.url, self._storage.fetcher)
+
+    def versions(self, in_table: bool) -> tuple[str, str]:
+        """Return what a result was computed from. One from the table asks nothing of the tar."""
+        table = digest(self.table.version)[:16] if self.table else ""
+        return table, "" if in_table else digest(self._storage.stat(self.url).version)[:16]
+
+    def table_has(self, columns: Sequence[Column]) -> bool:
+        names = self.table.names if self.table else []
+        return bool(names) and all(each in (KEY, URL) or str(each) in names for each in columns)
+
+    def read_ahead(self, columns: Sequence[Column]) -> None:
+        """Read the table's columns together with its keys."""
+        self._table.read([str(column) for column in columns if column not in (KEY, URL)])
+
+    def keys(self, in_table: bool) -> pa.Array:
+        return self._table.keys if in_table else self._tar_keys
+
+    @cached_property
+    def sample_of_each_row(self) -> np.ndarray:
+        if not self.table_has([]):
+            raise self._changed("the table beside it is gone")
+        return self._table.sample_of_each_row(self._tar_keys, self.name)
+
+    def checked(self, selection: Selection, in_table: bool) -> Selection:
+        """Return a selection by the table's or the tar's rows, if those still have its keys."""
+        must_move = selection.in_table and not in_table
+        rows = len(self.sample_of_each_row if must_move else self.keys(in_table))
+        if rows != selection.rows:
+            raise self._changed(f"it holds {rows:,} samples, and held {selection.rows:,}")
+        if must_move:
+            selection = selection.in_tar(self.sample_of_each_row)
+        if selection.digest != WHOLE:
+            keys = self.keys(in_table).take(selection.selected())
+            if digest_of(keys, selection.group_of_each()) != selection.digest:
+                raise self._changed("its keys or their order differ")
+        return selection
+
+    def read(self, columns: Sequence[Column], rows: np.ndarray, in_table: bool) -> list[pa.Array]:
+        """Return each column's values in these rows, of the table or else of the tar."""
+        values = {}
+        of_table = [each for each in columns if each not in (KEY, URL) and self.table_has([each])]
+        if of_table:
+            self.read_ahead(of_table)
+            in_the_table = rows if in_table else np.argsort(self.sample_of_each_row)[rows]
+            values = {each: self._table.column(str(each)).take(in_the_table) for each in of_table}
+        if KEY in columns:
+            values[KEY] = self.keys(in_table).take(rows)
+        if URL in columns:
+            values[URL] = pa.repeat(self.name.encode(errors="surrogateescape"), len(rows))
+        rest = [each for each in dict.fromkeys(columns) if each not in values]
+        if rest:
+            values |= zip(rest, self._from_samples(rest, rows), strict=True)
+        return [values[each] for each in columns]
+
+    def samples(self, rows: np.ndarray, fields: Sequence[str] | None) -> Iterator[Sample]:
+        for row in rows.tolist():
+            yield self._shard.read(row, fields)
+        self._shard.check_untouched()
+
+    def names(self) -> list[str]:
+        """List the columns that this shard has, as far as its first samples show."""
+        names = dict.fromkeys(self.table.names if self.table else [])
+        for row in range(min(self._offsets.summary.samples, _SAMPLES_DESCRIBED)):
+            fields = self._offsets.look_up(row)[1]
+            names |= dict.fromkeys(fields)
+            with contextlib.suppress(ValueError):
+                about = self._value(row, "json") if "json" in fields else None
+                names |= dict.fromkeys(about if isinstance(about, dict) else [])
+        return [*names, str(KEY), str(URL)]
+
+    def _changed(self, how: str) -> ShardError:
+        return ShardError(
+            f"{self.name} has changed since it was selected from: {how}. Select again."
+        )
+
+    @property
+    def _table(self) -> Table:
+        assert self.table is not None
+        return self.table
+
+    @cached_property
+    def _offsets(self) -> Offsets:
+        with access_to(self.url, self._storage).offsets() as offsets:
+            offsets.load()
+        return offsets  # without its file, which may be a cache entry that another shard needs
+
+    @cached_property
+    def _shard(self) -> Shard:
+        shard = self.enter_context(access_to(self.url, self._storage).open(counted=False))
+        shard.offsets.load()
+        return shard
+
+    @cached_property
+    def _tar_keys(self) -> pa.Array:
+        ends, data = self._offsets.keys()
+        buffers = [None, pa.py_buffer(ends), pa.py_buffer(data)]
+        return pa.Array.from_buffers(pa.large_binary(), len(ends) - 1, buffers)
+
+    def _value(self, row: int, field: str) -> Any:
+        return plain_value(field, self._shard.read(row, (field,))[field])
+
+    def _from_samples(self, columns: list[Column], rows: np.ndarray) -> list[pa.Array]:
+        values: list[list[Any]] = [[] for _ in columns]
+        unreadable = []
+        for row in rows.tolist():
+            key, fields, extents = self._offsets.look_up(row)
+            decoded: dict[str, Any] = {}
+            for column, found in zip(columns, values, strict=True):
+                field, path = _place_of(column, fields)
+                if field is not None and column.is_size:
+                    found.append(extents[2 * fields.index(field) + 1])
+                    continue
+                if field is not None and field not in decoded:
+                    try:
+                        decoded[field] = self._value(row, field)
+                    except ValueError as error:
+                        decoded[field] = None
+                        unreadable.append(f"{key}.{field} ({error})")
+                found.append(None if field is None else _follow(decoded[field], path))
+        if unreadable:
+            what = f"{len(unreadable):,} members of {self.name} cannot be decoded"
+            log.warning("%s", tidy(f"{what}, and count as missing. The first: {unreadable[0]}."))
+        return list(map(_as_array, values))
+
+
+def _place_of(column: Column, fields: list[str]) -> tuple[str | None, tuple[str, ...]]:
+    """Return the field that holds a column, and the path within it."""
+    path = column.path
+    for length in range(len(path), len(path) - 1 if column.is_size else 0, -1):
+        field = ".".join(path[:length]).lower()
+        if field in fields:
+            return field, path[length:]
+    return ("json" if "json" in fields and not column.is_size else None), path
+
+
+def _follow(value: Any, path: tuple[str, ...]) -> Any:
+    if isinstance(value, dict) and ".".join(path) in value:  # a key may have dots of its own
+        return value[".".join(path)]
+    try:
+        for part in path:
+            value = value[int(part) if isinstance(value, list | np.ndarray) else part]
+    except (LookupError, TypeError, ValueError):
+        return None
+    return value.tolist() if isinstance(value, np.ndarray | np.generic) else value
+
+
+def _as_array(values: list[Any]) -> pa.Array:
+    """Where values are of several kinds, those of the rarer kinds count as missing."""
+    with contextlib.suppress(pa.ArrowException, OverflowError, UnicodeError):
+        return pa.array(values)
+    kinds = [float if isinstance(value, int | float) else type(value) for value in values]
+    usual = Counter(kind for kind in kinds if kind is not type(None)).most_common(1)[0][0]
+    convert = {float: float, str: lambda text: text.encode(errors="replace")}.get(usual, repr)
+    pairs = zip(values, kinds, strict=True)
+    return pa.array([convert(value) if kind is usual else None for value, kind in pairs])

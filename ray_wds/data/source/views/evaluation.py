@@ -1,0 +1,197 @@
+"""Applies a view's operations to each shard: once, shared among ranks, and kept where allowed."""
+
+import contextlib
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+import msgpack
+
+from ray_wds.base.errors import ConfigError, listed, unknown
+from ray_wds.base.locks import exclusive
+from ray_wds.data.source.catalog import Catalog
+from ray_wds.data.source.views.applying import apply
+from ray_wds.data.source.views.columns import ShardColumns
+from ray_wds.data.source.views.operations import NoSuchColumn, Operation, Split
+from ray_wds.data.source.views.selection import Selection
+from ray_wds.data.source.views.view_file import ViewFile
+from ray_wds.data.source.work.in_parallel import ShardProgress, for_each_shard
+from ray_wds.data.source.work.over_ranks import Board
+from ray_wds.data.storage.locations import digest, unsigned
+from ray_wds.data.storage.storage import Storage
+
+_RULES = 1  # raise it when an operation's result changes, so that no cache serves the old one
+_SHARDS_PROBED = 16
+
+Found = dict[int, Selection]  # for one shard: the results after so many operations
+
+
+class Evaluation:
+    """The operations of one part of a source, and the view file that they may start from."""
+
+    def __init__(
+        self, catalog: Catalog, operations: Sequence[Operation], file: ViewFile | None
+    ) -> None:
+        self._catalog, self._operations, self._file = catalog, operations, file
+        self._names = [f"{_RULES} {file.digest if file else ''}"]  # after 0, 1, ... operations
+        self._repeatable = 0  # how many operations, from the first, the cache may keep
+        for done, operation in enumerate(operations):
+            identity = operation.identity(catalog.storage.fetcher)
+            self._names.append(digest(f"{self._names[-1]}\0{identity}"))
+            self._repeatable += operation.is_repeatable and self._repeatable == done
+
+    def selections(self) -> list[Selection]:
+        urls, operations = self._catalog.urls, self._operations
+        if self._file is not None and not operations:
+            return self._file.selections
+        if self._file is None and all(isinstance(o, Split) and o.is_by_shard for o in operations):
+            return self._whole_shards()
+        self._catalog.check_present()
+        if len(urls) > _SHARDS_PROBED:
+            self._probe()
+        progress = ShardProgress("Selecting samples", len(urls))
+        board = Board.of_job(digest("\n".join([self._names[-1], *map(unsigned, urls)])))
+        if board is None or len(urls) < 2:
+            return self._compute(range(len(urls)), progress, None)
+        return board.in_parts(
+            len(urls),
+            compute=lambda shards: self._compute(shards, progress, board),
+            collect=lambda shards: self._collect(shards, progress, board),
+        )
+
+    def check_columns(
+        self, own: Sequence[Selection], among: Sequence[Selection], where: str = ""
+    ) -> None:
+        """Refuse a column or field that `own` looked for, and that no sample `among` had."""
+        found = {name for selection in among for name in selection.found}
+        for selection in own:
+            for name in set(selection.missing) - found:
+                raise self._no_such_column(name, where)
+
+    def _whole_shards(self) -> list[Selection]:
+        """A split by shard needs only the counts."""
+        selections = []
+        for url, rows in zip(self._catalog.urls, self._catalog.counts.tolist(), strict=True):
+            splits = (each for each in self._operations if isinstance(each, Split))
+            is_kept = all(split.keeps_shard(url) for split in splits)
+            selections.append(Selection.whole(rows)._replace(items=rows * is_kept))
+        return selections
+
+    def _probe(self) -> None:
+        """Find a mistyped column after a few shards, and not after reading them all."""
+        probed: list[Selection] = []
+        wanted = {str(column) for each in self._operations for column in each.columns or ()}
+        wanted -= {"__key__", "__url__"}
+        shards = len(self._catalog.urls)
+        for turn in range(_SHARDS_PROBED):
+            if wanted <= {name for selection in probed for name in selection.found}:
+                return
+            probed += self._compute([turn * shards // _SHARDS_PROBED], ShardProgress("", 0), None)
+        self.check_columns(probed, probed, f" in {_SHARDS_PROBED} shards spread over the set")
+
+    def _compute(
+        self, shards: Sequence[int], progress: ShardProgress, board: Board | None
+    ) -> list[Selection]:
+        urls = [self._catalog.urls[shard] for shard in shards]
+
+        def work(storage: Storage, index: int) -> Found:
+            return self._evaluate(shards[index], storage)
+
+        selections = []
+        try:
+            results = for_each_shard(urls, self._catalog.storage, work, progress)
+            for shard, found in zip(shards, results, strict=True):
+                selections.append(self._remember(shard, found))
+                if board is not None:
+                    board.put(str(shard), msgpack.packb(found))
+        except NoSuchColumn as error:
+            raise self._no_such_column(str(error), " in some shard") from None
+        return selections
+
+    def _collect(self, shards: range, progress: ShardProgress, board: Board) -> list[Selection]:
+        selections = []
+        for shard in shards:
+            posted = msgpack.unpackb(board.get(str(shard)), strict_map_key=False)
+            found = {done: Selection.from_list(values) for done, values in posted.items()}
+            for done, selection in found.items():
+                self._keep(shard, done, selection)
+            selections.append(self._remember(shard, found))
+        progress.advance(len(shards))
+        return selections
+
+    def _evaluate(self, shard: int, storage: Storage) -> Found:
+        """Go on from the longest beginning of the operations whose result is known."""
+        last = len(self._operations)
+        with ShardColumns(self._catalog.urls[shard], storage) as columns:
+            selection = self._look_up(shard, last, columns)
+            if selection is not None:
+                return {last: selection}
+            with self._alone_on_this_node(shard):
+                for done in range(last, 0, -1):
+                    selection = self._look_up(shard, done, columns)
+                    if selection is not None:
+                        break
+                else:
+                    done, selection = 0, self._file.selections[shard] if self._file else None
+                found = {done: selection} if done and selection else {}
+                for operation in self._operations[done:]:
+                    done += 1
+                    found[done] = selection = apply(operation, selection, columns)
+                    self._keep(shard, done, selection)
+        return found
+
+    def _key(self, shard: int, done: int) -> str:
+        return digest(f"{self._names[done]}\0{unsigned(self._catalog.urls[shard])}")
+
+    def _path(self, shard: int, done: int) -> Path:
+        key = self._key(shard, done)
+        return Path(self._catalog.storage.cache.folder, "views", key[:2], key)
+
+    def _look_up(self, shard: int, done: int, columns: ShardColumns) -> Selection | None:
+        selection = self._operations[done - 1].results.get(self._key(shard, done))
+        if done <= self._repeatable:
+            with contextlib.suppress(OSError, ValueError, TypeError):
+                selection = Selection.from_list(
+                    msgpack.unpackb(self._path(shard, done).read_bytes())
+                )
+        if selection is None or selection.versions != columns.versions(selection.in_table):
+            return None
+        return selection
+
+    def _keep(self, shard: int, done: int, selection: Selection) -> None:
+        """Write a result to the cache, if it may hold it. A cut file reads as none."""
+        if done <= self._repeatable:
+            path = self._path(shard, done)
+            with contextlib.suppress(OSError):  # the cache may be read-only or full
+                os.makedirs(path.parent, exist_ok=True)
+                path.write_bytes(msgpack.packb(selection))
+
+    def _remember(self, shard: int, found: Found) -> Selection:
+        for done, selection in found.items():
+            if done > self._repeatable:
+                self._operations[done - 1].results[self._key(shard, done)] = selection
+        return found[len(self._operations)]
+
+    def _alone_on_this_node(self, shard: int) -> contextlib.ExitStack:
+        """Keep the trials of a sweep from all doing the same work."""
+        held = contextlib.ExitStack()
+        if self._repeatable:
+            folder = self._path(shard, 1).parent
+            with contextlib.suppress(OSError):
+                os.makedirs(folder, exist_ok=True)
+                held.enter_context(exclusive(f"{folder}/lock"))
+        return held
+
+    def _no_such_column(self, name: str, where: str) -> ConfigError:
+        names: list[str] = []
+        for url in self._catalog.urls[:_SHARDS_PROBED]:
+            with ShardColumns(url, self._catalog.storage) as columns:
+                names = columns.names()
+            if len(names) > 2:  # which even an empty shard has
+                break
+        nearest = str(unknown("column", name, names)).partition("Did you mean")[2]
+        return ConfigError(
+            f"No sample of {self._catalog}{where} has {name}. "
+            + (f"Did you mean{nearest} " if nearest and name not in names else "")
+            + f"The columns are {listed(names, 40)}."
+        )

@@ -1,0 +1,290 @@
+"""The steps that a view is made of. Each keeps some of a shard's samples, or measures them."""
+
+import contextlib
+import uuid
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+import cloudpickle
+import numpy as np
+import pyarrow as pa
+
+from ray_wds.base.errors import ConfigError, SampleError, UserError
+from ray_wds.data.shards.shard import Sample, describe
+from ray_wds.data.source.views.columns import URL, Column, ShardColumns
+from ray_wds.data.source.views.conditions import Condition
+from ray_wds.data.source.views.grouping import Grouping
+from ray_wds.data.source.views.hashing import hash_values
+from ray_wds.data.source.views.key_lists import KeyList
+from ray_wds.data.source.views.selection import Selection
+from ray_wds.data.storage.fetcher import Fetcher
+from ray_wds.data.storage.locations import digest, file_name
+
+_LONGEST = (1 << 32) - 1
+
+
+class Rows:
+    """The rows of one shard that are still selected, and what was asked of them."""
+
+    def __init__(self, shard: ShardColumns, numbers: np.ndarray, in_table: bool) -> None:
+        self.shard, self.numbers, self.in_table = shard, numbers, in_table
+        self.found: dict[str, bool] = {}  # for each column or field, whether any row has it
+
+    def read(self, columns: Sequence[Column]) -> list[pa.Array]:
+        arrays = self.shard.read(columns, self.numbers, self.in_table)
+        for column, array in zip(columns, arrays, strict=True):
+            self.found[str(column)] = not pa.types.is_null(array.type)
+        return arrays
+
+    def name(self, index: int) -> str:
+        key = self.shard.keys(self.in_table)[int(self.numbers[index])].as_py()
+        return describe(
+            {"__key__": key.decode(errors="surrogateescape"), "__url__": self.shard.name}
+        )
+
+
+class Operation(ABC):
+    """One step of a view.
+
+    Attributes:
+        columns: Those that it reads, or None if it reads samples.
+        is_repeatable: Whether `identity` says all that it does, so that the cache may keep results.
+        results: Those that the cache may not keep, by view and shard. They are pickled along.
+    """
+
+    columns: Sequence[Column] | None = ()
+    is_repeatable = True
+    grouping: Grouping | None = None
+
+    def __init__(self) -> None:
+        self.results: dict[str, Selection] = {}
+
+    @abstractmethod
+    def __str__(self) -> str:
+        """Return the call that made it."""
+
+    @abstractmethod
+    def identity(self, fetcher: Fetcher) -> str:
+        """Get ready, and return a text that no operation with another result has."""
+
+    @abstractmethod
+    def apply(self, rows: Rows) -> np.ndarray:
+        """Return for each row whether it is kept; or its length, if there is a `grouping`."""
+
+
+class Where(Operation):
+    """Keeps the samples that meet a condition."""
+
+    def __init__(self, text: str) -> None:
+        super().__init__()
+        self.__setstate__({"_text": text})
+
+    def __str__(self) -> str:
+        return f"select({self._text!r})"
+
+    def identity(self, fetcher: Fetcher) -> str:
+        return self._condition.spelling
+
+    def apply(self, rows: Rows) -> np.ndarray:
+        columns = self._condition.columns
+        values = dict(zip(columns, rows.read(columns), strict=True))
+        return self._condition.holds(values, len(rows.numbers))
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"_text": self._text, "results": self.results}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._text: str = state["_text"]
+        self._condition = Condition(self._text)
+        self.columns = self._condition.columns
+
+
+class Among(Operation):
+    """Keeps the samples whose value in a column is on a list."""
+
+    def __init__(self, keys: Any, by: Column) -> None:
+        super().__init__()
+        self._keys, self._by, self.columns = KeyList(keys, str(by)), by, [by]
+
+    def __str__(self) -> str:
+        return f"select(keys={self._keys}, by={str(self._by)!r})"
+
+    def identity(self, fetcher: Fetcher) -> str:
+        return f"among {self._by} {self._keys.load(fetcher)}"
+
+    def apply(self, rows: Rows) -> np.ndarray:
+        with _as_plain_values(self._by):
+            return self._keys.has(rows.read([self._by])[0])
+
+
+class Split(Operation):
+    """Keeps the samples whose hash falls within a share, or else all the others."""
+
+    def __init__(self, share: float, seed: int, by: Column, is_rest: bool) -> None:
+        super().__init__()
+        self._share, self._seed, self._by, self._is_rest = share, seed, by, is_rest
+        self.columns = [by]
+
+    def __str__(self) -> str:
+        arguments = f"{self._share!r}, seed={self._seed}, by={str(self._by)!r}"
+        return f"split({arguments})[{0 if self._is_rest else 1}]"
+
+    def identity(self, fetcher: Fetcher) -> str:
+        return str(self)
+
+    def apply(self, rows: Rows) -> np.ndarray:
+        if self._by == URL:
+            return np.full(len(rows.numbers), self.keeps_shard(rows.shard.url))
+        with _as_plain_values(self._by):
+            return self._keeps(rows.read([self._by])[0])
+
+    @property
+    def is_by_shard(self) -> bool:
+        return self._by == URL
+
+    def keeps_shard(self, url: str) -> bool:
+        """A shard goes by its file name, which stays when the data moves."""
+        return bool(self._keeps(pa.array([file_name(url).encode(errors="surrogateescape")]))[0])
+
+    def _keeps(self, values: pa.Array) -> np.ndarray:
+        fractions = (hash_values(values, self._seed) >> np.uint64(11)) / (1 << 53)
+        is_in_share = (fractions < self._share) & values.is_valid().to_numpy(zero_copy_only=False)
+        return is_in_share != self._is_rest
+
+
+class OwnFunction(Operation):
+    """Calls the user's function on each raw sample, and keeps those for which it is true."""
+
+    columns = None
+
+    def __init__(self, function: Callable[[Sample], Any], fields: Any, cache_key: Any) -> None:
+        super().__init__()
+        named = [fields] if isinstance(fields, str) else fields
+        if named is not None and not (
+            isinstance(named, Iterable) and all(isinstance(f, str) for f in named)
+        ):
+            raise ConfigError(f"fields must be a list of names, such as ['txt'], not {fields!r}.")
+        self._function = function
+        self._fields = None if named is None else sorted(field.lower() for field in named)
+        self.is_repeatable = cache_key is not None
+        self._name = None if cache_key is None else f"key {cache_key}"
+
+    def __str__(self) -> str:
+        return f"select({self._function_name})"
+
+    def identity(self, fetcher: Fetcher) -> str:
+        """Without a `cache_key` it holds within a job, but not once the code is edited."""
+        if self._name is None:
+            try:
+                self._name = digest(cloudpickle.dumps(self._function).hex())
+            except Exception:  # then no other rank can share the work
+                self._name = uuid.uuid4().hex
+        return f"{self._name} {self._function_name} {self._fields} {self.grouping}"
+
+    def apply(self, rows: Rows) -> np.ndarray:
+        return np.array(self._results(rows, bool), bool)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_function": cloudpickle.dumps(self._function)}  # it may be a lambda
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _function=cloudpickle.loads(state["_function"]))
+
+    @property
+    def _function_name(self) -> str:
+        return str(getattr(self._function, "__name__", type(self._function).__name__))
+
+    def _results(self, rows: Rows, convert: Callable[[Any], Any]) -> list[Any]:
+        results, seen = [], set[str]()
+        for sample in rows.shard.samples(rows.numbers, self._fields):
+            seen.update(sample)
+            try:
+                results.append(convert(self._function(dict(sample))))
+            except UserError:
+                raise
+            except Exception as error:
+                hint = f" It is given only the fields {self._fields}." if self._fields else ""
+                raise SampleError(
+                    f"{describe(sample)} made {self._function_name} raise "
+                    f"{type(error).__name__}: {str(error).rstrip('.')}.{hint}"
+                ) from error
+        rows.found |= {field: field in seen for field in self._fields or ()}
+        return results
+
+
+class GroupByColumn(Operation):
+    """Groups samples by the lengths in a column."""
+
+    def __init__(self, grouping: Grouping, length: Column) -> None:
+        super().__init__()
+        self.grouping, self._length, self.columns = grouping, length, [length]
+
+    def __str__(self) -> str:
+        return _grouping_call(self.grouping, repr(str(self._length)))
+
+    def identity(self, fetcher: Fetcher) -> str:
+        return str(self)
+
+    def apply(self, rows: Rows) -> np.ndarray:
+        (values,) = rows.read([self._length])
+        if pa.types.is_null(values.type):
+            raise NoSuchColumn(str(self._length))
+        if pa.types.is_integer(values.type):
+            return _checked_lengths(values.to_numpy(zero_copy_only=False), rows)
+        return _checked_lengths(np.array(list(map(_as_length, values.to_pylist()))), rows)
+
+
+class GroupByFunction(OwnFunction):
+    """Groups samples by the lengths that the user's function gives them."""
+
+    def __init__(self, grouping: Grouping, function: Any, fields: Any, cache_key: Any) -> None:
+        super().__init__(function, fields, cache_key)
+        self.grouping = grouping
+
+    def __str__(self) -> str:
+        return _grouping_call(self.grouping, self._function_name)
+
+    def apply(self, rows: Rows) -> np.ndarray:
+        return _checked_lengths(np.array(self._results(rows, _as_length)), rows)
+
+
+class NoSuchColumn(Exception):
+    """A shard lacks a column that cannot be done without. Its argument is the column's name."""
+
+
+def _grouping_call(grouping: Grouping | None, length: str) -> str:
+    assert grouping is not None
+    method = "pack_sequences" if grouping.kind == "pack" else "bucket_by_length"
+    return f"{method}({grouping.budget}, length={length}, too_long={grouping.too_long!r})"
+
+
+def _as_length(value: Any) -> float:
+    """Return a number, or NaN for what is none. A list of tokens stands for its length."""
+    if isinstance(value, list | tuple) or getattr(value, "ndim", 0) == 1:
+        return len(value)
+    try:
+        return float(value)
+    except (TypeError, ValueError):
+        return np.nan
+
+
+def _checked_lengths(lengths: np.ndarray, rows: Rows) -> np.ndarray:
+    is_wrong = ~((lengths >= 0) & (lengths <= _LONGEST) & (lengths == np.floor(lengths)))
+    if is_wrong.any():
+        index = int(is_wrong.argmax())
+        what = "no length" if np.isnan(lengths[index]) else f"the length {lengths[index]:g}"
+        raise SampleError(
+            f"{rows.name(index)} has {what}, and needs a whole number of at least 0. "
+            "To leave such samples out, select first."
+        )
+    return lengths.astype(np.int64)
+
+
+@contextlib.contextmanager
+def _as_plain_values(column: Column) -> Iterator[None]:
+    try:
+        yield
+    except pa.ArrowException as error:
+        raise ConfigError(f"by={str(column)!r} must hold texts or numbers ({error}).") from None

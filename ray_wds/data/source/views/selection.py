@@ -1,0 +1,106 @@
+"""What a view takes from one shard, in about a bit per sample."""
+
+import zlib
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from ray_wds.base.permutation import derive_each
+from ray_wds.data.source.views.grouping import Grouping
+from ray_wds.data.source.views.hashing import hash_values
+
+WHOLE = 0  # the digest of a shard that is taken as it is
+
+
+class Selection(NamedTuple):
+    """Some rows of a shard. A row is a sample of the tar, or else one of the table beside it.
+
+    View files hold these as lists, so a new field goes last and has a default.
+    """
+
+    rows: int
+    in_table: bool
+    items: int  # the samples that are selected, or their groups
+    digest: int  # of their keys and groups, in any order
+    bits: bytes  # one for each row; empty if all are selected, or none
+    grouping: Grouping | None = None
+    lengths: bytes = b""  # of the selected rows, so that fewer of them can be grouped again
+    groups: bytes = b""
+    dropped: int = 0  # for being too long
+    found: tuple[str, ...] = ()  # the columns that were asked for, by whether any row had them
+    missing: tuple[str, ...] = ()
+    versions: tuple[str, str] = ("", "")  # of the table, and of the tar if that was read
+
+    @classmethod
+    def whole(cls, rows: int, in_table: bool = False) -> "Selection":
+        return cls(rows, in_table, rows, WHOLE, b"")
+
+    @classmethod
+    def of(
+        cls,
+        rows: int,
+        in_table: bool,
+        selected: np.ndarray,
+        keys: pa.Array,
+        grouping: Grouping | None = None,
+        lengths: np.ndarray | None = None,
+    ) -> "Selection":
+        """Select rows, given in rising order with their keys, and group them if asked."""
+        if grouping is None or lengths is None:
+            digest = WHOLE if len(selected) == rows else digest_of(keys, None)
+            return cls(rows, in_table, len(selected), digest, _bits(selected, rows))
+        groups = grouping.group(lengths)
+        items, digest = int(groups.max(initial=-1)) + 1, digest_of(keys, groups)
+        packed = _packed(lengths), _packed(groups)
+        return cls(rows, in_table, items, digest, _bits(selected, rows), grouping, *packed)
+
+    @classmethod
+    def from_list(cls, values: list[Any]) -> "Selection":
+        read = cls(*values)
+        grouping = None if read.grouping is None else Grouping(*read.grouping)
+        names = {"found": tuple(read.found), "missing": tuple(read.missing)}
+        return read._replace(grouping=grouping, versions=tuple(read.versions), **names)  # type: ignore[arg-type]
+
+    def selected(self) -> np.ndarray:
+        """Return the selected rows, in rising order."""
+        if not self.bits:
+            return np.arange(self.rows if self.items else 0)
+        return np.flatnonzero(np.unpackbits(np.frombuffer(self.bits, np.uint8), count=self.rows))
+
+    def length_of_each(self) -> np.ndarray | None:
+        return _unpacked(self.lengths) if self.grouping else None
+
+    def group_of_each(self) -> np.ndarray | None:
+        return _unpacked(self.groups) if self.grouping else None
+
+    def in_tar(self, sample_of_row: np.ndarray) -> "Selection":
+        """Return the same selection by the tar's numbers, given each table row's."""
+        samples = sample_of_row[self.selected()]
+        order = np.argsort(samples)
+        moved = self._replace(in_table=False, bits=_bits(samples, self.rows))
+        if self.grouping is None:
+            return moved
+        lengths, groups = (_packed(_unpacked(each)[order]) for each in (self.lengths, self.groups))
+        return moved._replace(lengths=lengths, groups=groups)
+
+
+def digest_of(keys: pa.Array, groups: np.ndarray | None) -> int:
+    hashes = hash_values(keys)
+    return int((hashes if groups is None else derive_each(hashes, groups)).sum(dtype=np.uint64))
+
+
+def _bits(selected: np.ndarray, rows: int) -> bytes:
+    if len(selected) in (0, rows):
+        return b""
+    mask = np.zeros(rows, bool)
+    mask[selected] = True
+    return np.packbits(mask).tobytes()
+
+
+def _packed(numbers: np.ndarray) -> bytes:
+    return zlib.compress(numbers.astype("<u4").tobytes(), 1)
+
+
+def _unpacked(data: bytes) -> np.ndarray:
+    return np.frombuffer(zlib.decompress(data), "<u4").astype(np.int64)

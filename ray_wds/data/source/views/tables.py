@@ -1,0 +1,116 @@
+"""The Parquet table that img2dataset writes beside each tar."""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cached_property
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+
+from ray_wds.base.errors import ShardError
+from ray_wds.base.limits import MAX_COUNTS_FILE_BYTES
+from ray_wds.data.source.views.hashing import as_texts
+from ray_wds.data.storage.fetcher import Fetcher
+from ray_wds.data.storage.locations import redact, scheme, split_query
+from ray_wds.data.storage.stores.base import Stat
+
+_SUFFIX = re.compile(r"\.(tar(\.\w+)?|t[gbxz]\w+)$", re.IGNORECASE)
+_KEY, _STATUS = "key", "status"
+
+
+class Table:
+    """A row for each sample of one tar, in any order. Rows of failed downloads are left out."""
+
+    def __init__(self, url: str, stat: Stat, fetcher: Fetcher) -> None:
+        self.name, self.version = redact(url), stat.version
+        self._url, self._stat, self._fetcher = url, stat, fetcher
+        self._columns: dict[str, pa.Array] = {}
+
+    @classmethod
+    def beside(cls, shard: str, fetcher: Fetcher) -> "Table | None":
+        """Look for a shard's table, without reading it."""
+        kind = scheme(shard)
+        path, query = split_query(shard) if kind else (shard, "")
+        is_signed = kind in ("http", "https") and "?" in shard  # for that object alone
+        if kind == "pipe" or is_signed or not _SUFFIX.search(path):
+            return None
+        url = _SUFFIX.sub(".parquet", path) + query
+        stat = fetcher.stat_if_present(url)
+        return None if stat is None else cls(url, stat, fetcher)
+
+    @cached_property
+    def names(self) -> list[str]:
+        """The columns. A table without a `key` is about something else, and counts as none."""
+        names = self._file.schema_arrow.names
+        return names if _KEY in names else []
+
+    @cached_property
+    def keys(self) -> pa.Array:
+        return as_texts(self.column(_KEY))
+
+    def read(self, names: list[str]) -> None:
+        """Read these columns and the keys at once, which is quicker than one by one."""
+        wanted = [name for name in dict.fromkeys([_KEY, *names]) if name not in self._columns]
+        if not wanted:
+            return
+        has_status = _STATUS in self.names
+        with self._blamed():
+            columns = list(dict.fromkeys([*wanted, *[_STATUS] * has_status]))
+            table = self._file.read(columns, use_threads=False)
+            kept = pc.equal(table[_STATUS], "success") if has_status else None
+            for name in wanted:
+                column = (
+                    table[name] if kept is None else table[name].filter(kept)
+                ).combine_chunks()
+                is_coded = pa.types.is_dictionary(column.type)
+                self._columns[name] = column.dictionary_decode() if is_coded else column
+
+    def column(self, name: str) -> pa.Array:
+        self.read([name])
+        return self._columns[name]
+
+    def sample_of_each_row(self, tar_keys: pa.Array, shard: str) -> np.ndarray:
+        """Join the rows to a tar's samples by key, or raise unless they match one to one."""
+        if self.keys.equals(tar_keys):
+            return np.arange(len(tar_keys))
+        samples = pc.index_in(self.keys, value_set=tar_keys)
+        if not samples.null_count and len(pc.unique(samples)) == len(samples) == len(tar_keys):
+            return samples.to_numpy().astype(np.int64)
+        only_here = self.keys.filter(samples.is_null())
+        only_there = tar_keys.filter(pc.invert(pc.is_in(tar_keys, value_set=self.keys)))
+        difference = "a key comes twice"
+        if len(only_here) or len(only_there):
+            key, place = (only_here[0], "table") if len(only_here) else (only_there[0], "tar")
+            difference = (
+                f"only the {place} has the key {(key.as_py() or b'').decode(errors='replace')}"
+            )
+        raise ShardError(
+            f"{self.name} does not match {shard}: it lists {len(self.keys):,} samples and the tar "
+            f"holds {len(tar_keys):,}; {difference}. Fetch both again, or move the table away to "
+            "select by the samples themselves."
+        )
+
+    @cached_property
+    def _file(self) -> pq.ParquetFile:
+        source: str | pa.BufferReader = self._url
+        if scheme(self._url):
+            if (self._stat.size or 0) > MAX_COUNTS_FILE_BYTES:
+                raise ShardError(
+                    f"{self.name} is over the limit of {MAX_COUNTS_FILE_BYTES:,} bytes."
+                )
+            source = pa.BufferReader(b"".join(self._fetcher.chunks(self._url, self._stat)))
+        with self._blamed():
+            return pq.ParquetFile(source, pre_buffer=False)
+
+    @contextmanager
+    def _blamed(self) -> Iterator[None]:
+        try:
+            yield
+        except (pa.ArrowException, OSError) as error:
+            raise ShardError(
+                f"Cannot read the table {self.name}: {str(error).rstrip('.')}. Fetch it again, or "
+                "move it away to select by the samples themselves."
+            ) from None

@@ -1,0 +1,1 @@
+"""Spreads work on many shards over cores, threads and ranks."""
