@@ -4,12 +4,13 @@ import contextlib
 import os
 import signal
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 EXIT_STATUS = 128 + signal.SIGTERM  # what a shell reports for a process that SIGTERM ended
 _POLL_S = 0.1
+_UNACKNOWLEDGED_S = 5.0
 
 
 class Preempted(SystemExit):
@@ -97,6 +98,22 @@ def nothing_to_save(patience_s: float = 0) -> Iterator[None]:
     finally:
         done.set()
         watcher.join()
+
+
+@contextlib.contextmanager
+def acknowledged(say: Callable[[], None]) -> Iterator[None]:
+    """Call `say` if the block is still running a few seconds after a SIGTERM."""
+    done = threading.Event()
+
+    def watch() -> None:
+        if wait(done) and not done.wait(_UNACKNOWLEDGED_S):
+            say()
+
+    threading.Thread(target=watch, name="ray_wds-sigterm", daemon=True).start()
+    try:
+        yield
+    finally:
+        done.set()
 
 
 def wait(done: threading.Event) -> bool:

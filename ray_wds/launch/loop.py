@@ -20,6 +20,7 @@ log = logging.getLogger(__name__)
 
 # After a SIGTERM, a rank that is starting up gets this long to reach the others and stop with them.
 _START_UP_PATIENCE_S = 10
+_STILL_STOPPING = "Got SIGTERM. The run stops once its current step and a checkpoint are done."
 
 
 def train_loop(config: Mapping[str, Any] | TrainConfig) -> dict[str, Any]:
@@ -81,7 +82,8 @@ def _train(config: TrainConfig, backend: str | None, way_on: str | None) -> dict
                 stack.callback(host.close)
                 host.open()
                 trainer = Trainer(config, host)
-            metrics = trainer.train()
+            with sigterm.acknowledged(lambda: log.warning(_STILL_STOPPING)):
+                metrics = trainer.train()
         except KeyboardInterrupt as interrupt:
             if host is not None and host.is_rank_zero:
                 interrupt.add_note(_run_it_again(host.name))

@@ -137,6 +137,8 @@ def find_batch_transform(config: TrainConfig, device: torch.device) -> Callable[
 
 def new_schedule(config: TrainConfig, loader: Loader) -> LrSchedule:
     kind = config.lr_schedule
+    if config.lr_milestones and kind != "multistep" and loader.rank == 0:
+        log.warning('lr_milestones has no effect unless lr_schedule is "multistep".')
     return LrSchedule(
         kind=resolve("lr_schedule", kind) if ":" in str(kind) else kind,
         warmup_epochs=config.warmup_epochs,

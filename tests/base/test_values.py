@@ -62,6 +62,8 @@ def test_other_keys_as_yaml_gives_them():
     assert read("counts", "False") is False
     assert read("image_size", [64.0, "32"]) == (64, 32)
     assert read("lr_milestones", ["1e1", 20]) == (10, 20)
+    assert read("lr_milestones", "30, 60") == (30, 60)
+    assert read("trackers", "jsonl,wandb") == ("jsonl", "wandb")
     assert read("name", 42) == "42"
     assert read("seed", str(2**63 + 1)) == 2**63 + 1
 

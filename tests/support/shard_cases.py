@@ -68,13 +68,13 @@ def directory(name: str) -> Member:
 
 def blocks(members: Sequence[Member], fmt: int = tarfile.GNU_FORMAT, mtime: float = 0) -> bytes:
     """Return headers and padded data, without the end-of-archive blocks."""
-    out = b""
+    out = bytearray()
     for member in members:
         info = tarfile.TarInfo(member.name)
         info.size, info.type, info.linkname = len(member.data), member.kind, member.target
         info.mtime = mtime
         out += info.tobuf(fmt, "utf-8") + member.data + bytes(-info.size % BLOCK)
-    return out
+    return bytes(out)
 
 
 def tar(members: Sequence[Member], fmt: int = tarfile.GNU_FORMAT, mtime: float = 0) -> bytes:

@@ -1,11 +1,14 @@
 """Checks that a state comes from the data that a loader reads."""
 
+import logging
 import warnings
 
 from ray_wds.base.errors import ConfigError, tidy
 from ray_wds.data.plan.mixture import MIXTURE
 from ray_wds.data.plan.state import Content, Identity
 from ray_wds.data.source.joined_catalog import AnyCatalog
+
+log = logging.getLogger(__name__)
 
 _WAY_ON = "If the data was changed on purpose, set allow_changed_data=True to go on."
 
@@ -26,6 +29,8 @@ def check_same_data(
         raise ConfigError(
             f"The loader state is from other data: {one} has a Mix, and {other} none."
         )
+    if ours == MIXTURE:  # each of its sources is checked by itself
+        return
     if (theirs.samples is None) != (ours.samples is None):
         raise ConfigError(
             f"The loader state has {theirs}, and this loader has {ours}. Set resampled as it was."
@@ -51,6 +56,7 @@ def check_same_data(
 
 def _other_content(theirs: Content, catalog: AnyCatalog) -> str | None:
     if not any(theirs.marks) and not theirs.queries:
+        log.info("The loader state knows its shards only by their names and counts.")
         return None
     content = catalog.content.sample(patient=True)
     if content.has_other_queries(theirs):

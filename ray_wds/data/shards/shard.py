@@ -1,6 +1,7 @@
 """An open shard, from which samples are read without the network."""
 
 import os
+import zlib
 from collections.abc import Container, Mapping
 from os import pread
 from typing import Any
@@ -11,6 +12,8 @@ from ray_wds.data.shards.offsets import Offsets
 from ray_wds.data.shards.stamps import FileStamp, Stamp, changed_in_use, file_stamp
 
 Sample = dict[str, Any]
+
+_STAMPED_BYTES = 4096
 
 
 def describe(sample: Mapping[str, Any], field: str | None = None) -> str:
@@ -41,7 +44,9 @@ class Shard:
         self.tar = tar
         self.offsets = offsets
         self.summary = offsets.summary
-        self.stamp = Stamp(file, (self.summary.tar_bytes, offsets.checksum()))
+        size = self.summary.tar_bytes
+        middle = pread(tar.fd, min(_STAMPED_BYTES, size // 2), size // 2)
+        self.stamp = Stamp(file, (size, zlib.crc32(middle, offsets.checksum())))
         self.in_place = in_place
 
     def read(self, sample: int, fields: Container[str] | None = None) -> Sample:

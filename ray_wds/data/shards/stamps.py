@@ -22,7 +22,7 @@ class Stamp(NamedTuple):
     """What tells one version of a shard from another. A part that is not known is None."""
 
     file: FileStamp | None
-    layout: tuple[int, int] | None  # the tar's bytes, and a checksum of its offsets
+    layout: tuple[int, int] | None  # the tar's bytes, and a checksum of its offsets and its middle
 
     def is_same_as(self, other: "Stamp") -> bool:
         if self.layout and other.layout and self.layout != other.layout:

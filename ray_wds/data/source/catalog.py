@@ -16,8 +16,9 @@ from ray_wds.data.shards.access.base import Access, Staged
 from ray_wds.data.shards.offsets import Summary
 from ray_wds.data.shards.shard import Shard
 from ray_wds.data.source.content import ContentSampler
-from ray_wds.data.source.counts import count_files, splits
+from ray_wds.data.source.counts import count_files
 from ray_wds.data.source.counts.count_formats import CountFile, Match
+from ray_wds.data.source.counts.folders import check_folder
 from ray_wds.data.source.counts.presence import missing_files, overstated
 from ray_wds.data.source.counts.scan import scan
 from ray_wds.data.source.repeated_keys import RepeatedKeysWarning
@@ -99,7 +100,7 @@ class Catalog(ShardList):
         urls: list[str] = []
         for pattern in self.patterns:
             found = expand(pattern, self.storage.fetcher)
-            splits.check_folder(pattern, found, self.storage.fetcher)
+            check_folder(pattern, found, self.storage.fetcher, trust_counts=self._given is True)
             for url in found:
                 if ".json" in url and count_files.is_count_file(url):
                     listing = count_files.load(url, self.storage.fetcher, locate=True)

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from ray_wds.base.errors import ShardError, tidy
 from ray_wds.data.storage.cache import Cancelled
-from ray_wds.data.storage.locations import origin, redact, scrub
+from ray_wds.data.storage.locations import origin, redact, scrub, unsigned
 from ray_wds.data.storage.stores.base import LikelyMistake, PermanentError, Unavailable
 
 log = logging.getLogger(__name__)
@@ -63,7 +63,9 @@ class Attempts:
         """Call this outside `except`, or the store's error and its secrets are chained to ours."""
         cause = scrub(str(error), self._url).rstrip(".")
         if isinstance(error, PermanentError):
-            raise ShardError(f"Cannot read {redact(self._url)}: {cause}.")
+            may_have_expired = "403" in cause and unsigned(self._url) != self._url
+            hint = " Its signature or login may have expired." if may_have_expired else ""
+            raise ShardError(f"Cannot read {redact(self._url)}: {cause}.{hint}")
         if isinstance(error, Unavailable):
             self.note_answer()
         if not self._failures:

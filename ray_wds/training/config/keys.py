@@ -151,8 +151,14 @@ def as_name(name: str, value: Any) -> str:
 
 
 def as_epochs(name: str, value: Any) -> tuple[float, ...]:
-    return tuple(float(as_number(name, epoch)) for epoch in np.atleast_1d(np.array(value, object)))
+    epochs = np.atleast_1d(np.array(_split_at_commas(value), object))
+    return tuple(float(as_number(name, epoch)) for epoch in epochs)
 
 
 def as_tuple(name: str, value: Any) -> tuple[Any, ...]:
+    value = _split_at_commas(value)
     return tuple(value) if isinstance(value, list | tuple) else (value,)
+
+
+def _split_at_commas(value: Any) -> Any:
+    return [part.strip() for part in value.split(",")] if isinstance(value, str) else value

@@ -77,6 +77,13 @@ def test_a_shard_that_is_yet_to_be_opened(tmp_path, codec, pinned_at_once, monke
         epoch(Loader(tmp_path, 10), copy_the_first)
 
 
+def test_other_bytes_under_the_same_keys_size_and_time(tmp_path):
+    path = write(tmp_path)
+    other = tar(files([(f"{key}", {"bin": (b"%08d" % key).ljust(800)}) for key in range(100, 200)]))
+    with pytest.raises(ShardError, match=CHANGED):
+        epoch(Loader(tmp_path, 10, shuffle=True), lambda: keeping_its_time(path, other))
+
+
 def test_short_epochs_that_share_a_pass(tmp_path):
     path = write(tmp_path)
     loader = Loader(tmp_path, 10, shuffle=True, steps_per_epoch=2)

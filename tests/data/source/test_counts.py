@@ -10,7 +10,7 @@ from ray_wds import DataSource, Loader, ShardError
 from ray_wds.data.shards.access import in_place, whole
 from ray_wds.data.source.work import in_parallel
 from tests.support.processes import on_ranks
-from tests.support.shards import flat, write_shards
+from tests.support.shards import flat, write_shards, write_tar
 
 COUNTS = {"000.tar": 3, "001.tar": 5}
 DECLARATIONS = {
@@ -103,3 +103,26 @@ def test_ranks_with_separate_caches_read_each_shard_once(http, tmp_path):
 def test_one_rank_may_count_alone(tmp_path):
     pattern = write_shards(tmp_path, [2, 3, 4])
     assert on_ranks(2, lambda: dist.get_rank() and len(DataSource(pattern))) == [0, 9]
+
+
+@pytest.mark.parametrize("kind", ["index.json", "sizes.json", "_info.json", "stats"])
+def test_a_folder_that_was_only_partly_copied(tmp_path, kind):
+    names = [f"{number:05d}.tar" for number in range(3)]
+    for number, name in enumerate(names):
+        write_tar(tmp_path / name, [(str(number), {"txt": b""})])
+    split = {"filenames": names, "shard_lengths": [1] * 3}
+    files = {
+        "index.json": {"shardlist": [{"url": name, "nsamples": 1} for name in names]},
+        "sizes.json": dict.fromkeys(names, 1),
+        "_info.json": {
+            "splits": {"train": split, "val": split | {"filenames": ["v0", "v1", "v2"]}}
+        },
+    }
+    stats = {name.replace(".tar", "_stats.json"): {"successes": 1} for name in names}
+    for name, content in (stats if kind == "stats" else {kind: files[kind]}).items():
+        (tmp_path / name).write_text(json.dumps(content))
+    assert len(DataSource(tmp_path)) == 3
+    (tmp_path / names[1]).unlink()
+    with pytest.raises(ShardError, match=r"00001.tar does not exist \(1 of the 3.*\*.tar"):
+        len(DataSource(tmp_path))
+    assert len(DataSource(tmp_path / "*.tar")) == len(DataSource(tmp_path, counts=False)) == 2

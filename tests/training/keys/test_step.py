@@ -199,3 +199,8 @@ def test_the_seed_decides_what_dropout_draws_at_each_step(train):
     one = draws("one", seed=1)
     assert one == draws("again", seed=1) != draws("other", seed=2)
     assert len(set(map(tuple, one))) == 6
+
+
+def test_milestones_without_their_schedule_are_pointed_out(train, caplog):
+    train(lr_milestones=[0.5]).assert_weights_of(by_hand())
+    assert "lr_milestones has no effect" in caplog.text

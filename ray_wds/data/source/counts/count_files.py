@@ -1,5 +1,6 @@
 """Finds and reads the counts that somebody wrote down: wids, open_clip, timm and img2dataset."""
 
+import contextlib
 import re
 import warnings
 from collections import defaultdict
@@ -73,6 +74,23 @@ def discover(urls: list[str], shards: list[int], fetcher: Fetcher) -> Iterator[M
         misses = 0 if found else misses + 1
         if misses == _MISSES_TO_GIVE_UP:
             return
+
+
+def declared_with(folder: str, query: str, present: set[str], fetcher: Fetcher) -> list[str]:
+    """Return the shards of a folder that its counts file lists, in the split of those `present`."""
+    for name in _BESIDE_SHARDS:
+        url = f"{folder}/{name}{query}"
+        data = fetcher.read_if_present(url, MAX_COUNTS_FILE_BYTES)
+        if data is None:
+            continue
+        with contextlib.suppress(ShardError):  # the search for counts reports it
+            content = parse_json(data, url)
+            files = [_parse_flat(content, url, split, False) for split in splits.splits_in(content)]
+            for declared in files or [_for_look_up(content, url, fetcher)]:
+                names = [entry.removeprefix("./") for entry in declared.names]
+                if not present.isdisjoint(names):
+                    return [entry for entry in names if "/" not in entry]
+    return []
 
 
 def _in_folder(

@@ -9,7 +9,7 @@ from ray_wds.base.errors import ShardError, listed, tidy
 from ray_wds.base.limits import MAX_COUNTS_FILE_BYTES
 from ray_wds.data.source.counts.count_formats import parse_json
 from ray_wds.data.storage.fetcher import Fetcher
-from ray_wds.data.storage.locations import file_name, redact, scheme, split_query
+from ray_wds.data.storage.locations import file_name, redact, scheme
 
 INFO_NAMES = ("_info.json", "info.json")  # timm looks for both
 _WITH_SPLIT = re.compile(r"(.*\.json(?:\?[^#]*)?)#([^/?#]*)(\?.*)?")
@@ -43,15 +43,8 @@ def choose(splits: dict[str, Any], name: str | None, url: str, *, only_one: bool
     return list(splits.values())
 
 
-def check_folder(pattern: str, urls: list[str], fetcher: Fetcher) -> None:
-    """Refuse a pattern that is a folder, if the file there puts its shards in several splits."""
-    if len(urls) < 2 or scheme(pattern) in ("pipe", "http", "https"):  # these have no folders
-        return
-    path, query = split_query(urls[0]) if scheme(urls[0]) else (urls[0], "")
-    folder = path.rpartition("/")[0]
-    last_part = pattern.removesuffix(query).rstrip("/").rpartition("/")[2]
-    if last_part != folder.rpartition("/")[2]:
-        return
+def check_folder(folder: str, query: str, urls: list[str], fetcher: Fetcher) -> None:
+    """Refuse a folder that was named as a whole, if the file there puts it in several splits."""
     for name in INFO_NAMES:
         url = f"{folder}/{name}{query}"
         data = fetcher.read_if_present(url, MAX_COUNTS_FILE_BYTES)
