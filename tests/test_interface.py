@@ -29,8 +29,10 @@ PUBLIC = {
         "steps_per_epoch rank world_size micro_batches max_micro_batch with_keys "
         "repeat_singles allow_changed_data stall_timeout_s"
     ),
+    "Mix": "sources weights",
     "TrainConfig": (
         "train_shards val_shards model num_classes preset epochs batch_size lr name "
+        "train_select val_select val_split mix_weights "
         "image_size image_field label_field transform transform_args val_transform collate_fn "
         "val_collate_fn batch_transform model_args pretrained loss compute_loss loss_args "
         "ema_decay max_steps global_batch_size grad_accum_steps optimizer optimizer_args momentum "
@@ -93,15 +95,18 @@ def test_their_arguments(name):
 def test_their_attributes(images):
     loader = ray_wds.Loader(images["train_shards"])
     assert " ".join(sorted(attributes(loader))) == (
-        "batch_info close epoch global_batch_size is_stand_in load_state_dict peek rank sampler "
+        "batch_info close drawn epoch global_batch_size is_stand_in load_state_dict peek rank sampler "
         "samples_per_epoch set_epoch skipped_samples source state_dict world_size"
     )
     assert " ".join(loader.batch_info._fields) == (
         "samples skipped global_samples micro_batch_samples is_first is_last keys"
     )
-    between_layers = {"catalog", "view", "stages"}  # their docstrings say that they are no promise
-    for thing in (loader.source, ray_wds.vision.ImageClassification()):
-        assert attributes(thing) - between_layers == {"with_options"}
+    between_layers = {"catalog", "view", "stages", "parts", "open_parts", "of_parts"}  # no promise
+    of_source = {"select", "split", "pack_sequences", "bucket_by_length", "save", "with_options"}
+    assert attributes(ray_wds.vision.ImageClassification()) - between_layers == {"with_options"}
+    assert attributes(loader.source) - between_layers == of_source
+    of_mix = attributes(ray_wds.Mix({"one": loader.source})) - between_layers - of_source
+    assert of_mix == {"sources", "weights", "with_weights", "unmixed"}
     keys = {key.name for key in dataclasses.fields(ray_wds.TrainConfig)}
     assert attributes(ray_wds.TrainConfig) - keys == {"from_dict", "to_dict"}
 
