@@ -12,28 +12,11 @@ from ray_wds.training.config.named import load
 from ray_wds.training.config.plain import OBJECT
 from ray_wds.training.config.train_config import with_changes
 from ray_wds.training.loaders import DEFAULT_BATCH_SIZE
+from ray_wds.training.predict.read_keys import ALTERNATIVES, READ, RECORDED
 from ray_wds.vision.classification import ImageClassification
 
 log = logging.getLogger(__name__)
 
-# Of each pair, the first is the one that validation used, if it was given.
-_ALTERNATIVES = (
-    ("val_transform", "transform"),
-    ("val_collate_fn", "collate_fn"),
-    ("compute_loss", "loss"),
-    ("global_batch_size", "batch_size"),
-)
-_RECORDED = (
-    *("model", "model_args", "num_classes", "pretrained", "amp", "channels_last", "seed"),
-    *("preset", "image_size", "image_field", "label_field", "transform_args", "loss_args"),
-    *("metrics", "loader_workers", "on_error", "max_skip_share", "stall_timeout_s"),
-)
-_OF_THIS_JOB = (
-    *("cache_dir", "cache_size", "counts", "timeout_s", "retries", "compile", "log_every_s"),
-    "val_select",
-    *("num_workers", "num_cpus_per_worker", "use_gpu"),
-)
-_READ = {*_RECORDED, *_OF_THIS_JOB, *(key for pair in _ALTERNATIVES for key in pair)}
 _NEEDED = ("model", "transform", "val_transform", "collate_fn", "val_collate_fn", "compute_loss")
 
 
@@ -49,8 +32,8 @@ class Settings:
 def settings_for(parts: Mapping[str, Any], shards: Any, changes: Mapping[str, Any]) -> Settings:
     saved = parts["config"]
     given = set(with_changes({}, changes))
-    values = {key: saved.get(key) for key in _RECORDED}
-    for pair in _ALTERNATIVES:
+    values = {key: saved.get(key) for key in RECORDED}
+    for pair in ALTERNATIVES:
         recorded = [key for key in pair if saved.get(key) is not None]
         if recorded and not given.intersection(pair):
             values[recorded[0]] = saved[recorded[0]]
@@ -62,8 +45,9 @@ def settings_for(parts: Mapping[str, Any], shards: Any, changes: Mapping[str, An
             values[key] = ImageClassification(**parts["data"][key])
 
     notices = []
-    kept, is_format_1 = values.keys() - given, parts["format"] == 1
-    lost = sorted(key for key in kept if not _can_be_made(key, values[key], is_format_1))
+    # A dotted key replaces only one entry, so the others must still be made.
+    kept, merged = values.keys() - changes.keys(), with_changes(values, changes)
+    lost = sorted(key for key in kept if not _can_be_made(key, merged[key], parts["format"] == 1))
     for key in lost:
         if key in _NEEDED or (key.endswith("_args") and key != "loss_args"):
             raise ConfigError(
@@ -79,10 +63,10 @@ def settings_for(parts: Mapping[str, Any], shards: Any, changes: Mapping[str, An
         values.pop("loss", None)
         values.pop("loss_args", None)
 
-    unread = sorted(given - _READ)
+    unread = sorted(given - READ)
     if unread:
         notices.append(f"Only training reads {listed(unread, 20)}.")
-    values = {key: value for key, value in with_changes(values, changes).items() if key in _READ}
+    values = {key: value for key, value in with_changes(values, changes).items() if key in READ}
     if "train_shards" in given and values.get("counts") is not False:
         values.pop("counts", None)  # in a training config, it describes the training shards
     config = TrainConfig(train_shards=shards, val_shards=shards, **values)

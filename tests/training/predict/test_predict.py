@@ -206,3 +206,16 @@ def test_classes_are_named_and_must_be_those_of_training(images, out, tmp_path):
     )
     with pytest.raises(ConfigError, match="label 0 is the class 'red'"):
         predict(tmp_path / "run", packed("other", ["blue", "green", "red"]), out)
+
+
+def scaled(num_classes, scale, activation):
+    return nn.Sequential(nn.Flatten(), nn.Linear(192, num_classes))
+
+
+def test_changing_one_entry_does_not_hide_that_another_is_lost(images, tmp_path):
+    keys = {"model": scaled, "model_args": {"scale": 1, "activation": nn.ReLU()}}
+    train_loop(images | keys | {"storage_path": tmp_path, "name": "run"})
+    arguments = tmp_path / "run", images["val_shards"], None
+    with pytest.raises(ConfigError, match="Pass model_args="):
+        predict(*arguments, **{"model_args.scale": 2})
+    assert predict(*arguments, **{"model_args.activation": nn.ReLU()})["val_samples"] == 23
