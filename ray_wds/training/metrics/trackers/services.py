@@ -1,6 +1,7 @@
 """The trackers that use another project's client. They expect a process of their own."""
 
 import os
+import re
 import sys
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,21 @@ from ray_wds.base.locks import exclusive
 from ray_wds.training.metrics.trackers.sink import Outcome, Row, RunInfo, Sink, Values
 
 _DATABASE = "mlflow.db"
+_PLAIN_NAME = re.compile(r"[\w-]{1,60}")
+_LONGEST_PREFIX = 120
+
+
+def _flattened(params: Values, prefix: str = "") -> dict[str, Any]:
+    """Give each entry of a dict a parameter of its own, such as `model_args.drop_rate`."""
+    flat: dict[str, Any] = {}
+    for name, value in params.items():
+        # MLflow refuses a whole batch over one name with other signs, or one that is too long.
+        is_split = isinstance(value, dict) and all(map(_PLAIN_NAME.fullmatch, value))
+        if is_split and value and len(prefix) < _LONGEST_PREFIX:
+            flat |= _flattened(value, f"{prefix}{name}.")
+        else:
+            flat[f"{prefix}{name}"] = value
+    return flat
 
 
 class MLflow(Sink):
@@ -75,7 +91,7 @@ class MLflow(Sink):
         from mlflow.entities import Param, RunTag
 
         new, changed = [], []
-        for name, value in params.items():
+        for name, value in _flattened(params).items():
             if name not in self._earlier_params:
                 new.append(Param(name, str(value)))
             elif self._earlier_params[name] != str(value):  # MLflow never lets a parameter change
@@ -176,7 +192,9 @@ class Neptune(Sink):
         )
 
     def log_params(self, params: Values) -> None:
-        self._client["parameters"] = {name: str(value) for name, value in params.items()}
+        self._client["parameters"] = {
+            name: str(value) for name, value in _flattened(params).items()
+        }
 
     def log_rows(self, rows: list[Row]) -> None:
         for row in rows:

@@ -92,7 +92,8 @@ def test_under_ray_runs_share_the_folder_above_their_own(tmp_path):
 def test_mlflow_continues_its_run_where_its_own_tools_look(config, tmp_path, database, caplog):
     from mlflow import MlflowClient
 
-    lose_an_epoch_and_resume(config | {"trackers": ["mlflow"]}, tmp_path / "run")
+    keys = {"trackers": ["mlflow"], "loss_args": {"label_smoothing": 0.25}}
+    lose_an_epoch_and_resume(config | keys, tmp_path / "run")
     assert f"MLflow logs to {tmp_path}/mlflow.db" in caplog.text
     client = MlflowClient(f"sqlite:///{tmp_path}/mlflow.db")
     experiment = client.get_experiment_by_name("ray_wds").experiment_id
@@ -100,6 +101,7 @@ def test_mlflow_continues_its_run_where_its_own_tools_look(config, tmp_path, dat
     history = client.get_metric_history(run.info.run_id, "val_acc")
     assert sorted(metric.step for metric in history) == [8, 16, 16, 24]
     assert (run.data.params["model"], run.data.tags["resumed_with.epochs"]) == ("trivial", "3")
+    assert run.data.params["loss_args.label_smoothing"] == "0.25"
     assert run.info.status == "FINISHED"
 
 
@@ -249,9 +251,10 @@ def test_weights_and_biases_uses_the_programs_own_run(tmp_path):
 
 
 def test_neptune_writes_files_and_leaves_this_process_alone(config, tmp_path):
-    train_loop(config | {"trackers": ["neptune"]})
+    train_loop(config | {"trackers": ["neptune"], "loss_args": {"label_smoothing": 0.25}})
     logged = "".join(path.read_text() for path in (tmp_path / "run/neptune").rglob("*.log"))
     assert "val_acc" in logged
     assert "trivial" in logged
+    assert "loss_args.label_smoothing" in logged
     assert "neptune" not in sys.modules
     assert "NEPTUNE_DATA_DIRECTORY" not in os.environ
