@@ -59,8 +59,17 @@ SHARDS = "cache_dir cache_size"
 IMAGES = "preset train image_size image_field label_field"
 FLAGS = {
     "demo": "folder address",
-    "train": f"{CLUSTER} {PUBLIC['TrainConfig']}",
-    "tune": f"{CLUSTER} search trials scheduler metric time_budget_s {PUBLIC['TrainConfig']}",
+    "train": f"config {CLUSTER} {PUBLIC['TrainConfig']}",
+    "tune": (
+        f"config {CLUSTER} search trials scheduler metric time_budget_s {PUBLIC['TrainConfig']}"
+    ),
+    "predict": (
+        f"config {CLUSTER} {SHARDS} output ema model model_args num_classes pretrained preset "
+        "image_size image_field label_field transform val_transform transform_args collate_fn "
+        "val_collate_fn loss compute_loss loss_args metrics batch_size global_batch_size seed amp "
+        "compile channels_last loader_workers on_error max_skip_share stall_timeout_s counts "
+        "timeout_s retries log_every_s num_workers num_cpus_per_worker use_gpu"
+    ),
     "pack": "split root classes_from prefix max_samples max_size shuffle seed",
     "index": f"{SHARDS} output",
     "inspect": f"{SHARDS} {IMAGES} verify preview",
@@ -117,7 +126,7 @@ def test_the_commands():
 
 @pytest.mark.parametrize("command", FLAGS)
 def test_their_flags(command, capsys, monkeypatch):
-    monkeypatch.setenv("COLUMNS", "200")
+    monkeypatch.setenv("COLUMNS", "120")  # A wider terminal gets two columns.
     with pytest.raises(SystemExit):
         main([command, "--help"])
     listed = re.findall(r"^. --([\w-]+)(, --no-)?", capsys.readouterr().out, re.MULTILINE)

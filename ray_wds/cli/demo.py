@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from ray_wds.cli import train
 from ray_wds.cli.flags import parse
+from ray_wds.cli.options import TrainOptions
 from ray_wds.cli.output import say
 from ray_wds.launch.hosts.names import new_run_name
 from ray_wds.training.config import TrainConfig
@@ -48,4 +49,4 @@ def main(arguments: list[str]) -> None:
         storage_path=os.path.join(options.folder, "runs"),
         name=new_run_name("demo"),
     )
-    train.run(train.Options(address=options.address), config, "Run the demo again to start over.")
+    train.run(TrainOptions(address=options.address), config, "Run the demo again to start over.")

@@ -1,36 +1,77 @@
-"""Parses a subcommand's flags, with the keys of `TrainConfig` among them where it trains."""
+"""Parses a subcommand's flags, with keys of `TrainConfig` among them, grouped by topic."""
 
 import dataclasses
 import os
 import sys
+from collections.abc import Collection, Mapping
+from dataclasses import MISSING, dataclass
 from typing import Annotated, Any, Literal, TypeVar
 
 import tyro
 
-from ray_wds.launch.hosts.names import DEFAULT_STORAGE, new_run_name
-from ray_wds.training.config import TrainConfig
+from ray_wds.cli.dict_flags import take_dict_flags
+from ray_wds.training.config.dotted import DICT_KEYS, top_key
+from ray_wds.training.config.keys import Default
+from ray_wds.training.config.topics import TOPICS, FirstRun
 
 T = TypeVar("T")
+
+_CONFIG_HELP = "YAML or JSON file with any of these settings. Flags win over it."
+_THREE_STATE_SWITCHES = ("use_gpu", "ema")
+
+
+@dataclass(frozen=True)
+class Typed:
+    """What a command line holds. A flag that was left out is not in it."""
+
+    config_file: str | None
+    positionals: dict[str, Any]
+    flags: dict[str, Any]  # the command's own options, config keys, and dotted keys
 
 
 def parse(options: type[T], command: str, arguments: list[str]) -> T:
     return tyro.cli(options, args=arguments, prog=f"ray-wds {command}")
 
 
-def parse_with_config(
-    options: type[T], command: str, arguments: list[str]
-) -> tuple[T, TrainConfig]:
-    """Return the command's own options, and a config that has its storage path and name."""
-    keys = dataclasses.fields(TrainConfig)
-    flags = [(key.name, _flag_type(key), dataclasses.field(default=key.default)) for key in keys]
-    joined = dataclasses.make_dataclass("Flags", flags, bases=(options,), frozen=True, kw_only=True)
-    joined.__doc__ = options.__doc__
-    parsed: Any = parse(joined, command, _spell_out_gpu(arguments))
-    values = {key.name: getattr(parsed, key.name) for key in keys}
-    values["storage_path"] = values["storage_path"] or DEFAULT_STORAGE
-    values["name"] = values["name"] or new_run_name(command)
-    find_modules_here()
-    return parsed, TrainConfig(**values)
+def parse_with_keys(
+    options: Any,
+    command: str,
+    arguments: list[str],
+    keys: Collection[str],
+    positionals: Mapping[str, Any] | None = None,
+    default_hints: Mapping[str, str] | None = None,
+) -> Typed:
+    """Parse a command's own options, some config keys and `--config`.
+
+    Args:
+        positionals: The annotated type of each positional argument.
+        default_hints: What `--help` says in place of a key's default.
+    """
+    entries, words = take_dict_flags(arguments)
+    words += [f"--{key}" for key in entries if top_key(key) not in keys]  # for tyro to refuse
+    words = _spell_out_switches(words)
+    named = {_flag_name(word) for word in words if word.startswith("--")}
+    groups = {}
+    for topic in TOPICS:
+        fields = [field for field in dataclasses.fields(topic) if field.name in keys]
+        flags = [_flag(field, "config" in named, default_hints or {}) for field in fields]
+        if flags:
+            title = str(topic.__doc__).removeprefix("A ").capitalize()
+            groups[topic.__name__] = _group(title, _dataclass(flags))
+        if topic is FirstRun:
+            groups["own"] = _group(command.capitalize(), options)
+    config = Annotated[str | None, tyro.conf.arg(metavar="FILE", help=_CONFIG_HELP)]
+    whole = _dataclass([*(positionals or {}).items(), ("config", config, None), *groups.items()])
+    whole.__doc__ = options.__doc__
+    parsed = tyro.cli(
+        whole, args=words, prog=f"ray-wds {command}", config=(tyro.conf.OmitArgPrefixes,)
+    )
+    values = {key: value for name in groups for key, value in vars(getattr(parsed, name)).items()}
+    return Typed(
+        config_file=parsed.config,
+        positionals={name: getattr(parsed, name) for name in positionals or ()},
+        flags={key: value for key, value in values.items() if key in named} | entries,
+    )
 
 
 def find_modules_here() -> None:
@@ -39,21 +80,42 @@ def find_modules_here() -> None:
         sys.path.append(os.getcwd())
 
 
-def _flag_type(key: dataclasses.Field[Any]) -> Any:
-    kind, among = key.metadata["kind"], key.metadata["among"]
+def _dataclass(fields: list[Any]) -> Any:
+    return dataclasses.make_dataclass("Flags", fields, frozen=True, kw_only=True)
+
+
+def _group(title: str, flags: type) -> Any:
+    return Annotated[flags, tyro.conf.arg(name=title, help="")]
+
+
+def _flag(key: dataclasses.Field[Any], has_file: bool, default_hints: Mapping[str, str]) -> Any:
+    kind, among, text = key.metadata["kind"], key.metadata["among"], key.metadata["help"]
+    hint = default_hints.get(key.name)
+    if key.name in DICT_KEYS:  # It is here only for --help.
+        hint = f"(or --{key.name.replace('_', '-')}.NAME VALUE, or JSON)"
+        shown = tyro.conf.arg(metavar="NAME=VALUE ...", help=text, help_behavior_hint=hint)
+        return key.name, Annotated[str, shown], ""
+    default = None if key.default is MISSING and has_file else key.default
+    if isinstance(default, Default):  # tyro would take its class for the flag's type.
+        default = float(default)
     kind = Literal[among] if among else kind  # type: ignore[valid-type]
-    return Annotated[
-        kind | None if key.default is None else kind, tyro.conf.arg(help=key.metadata["help"])
-    ]
+    shown = tyro.conf.arg(help=text, help_behavior_hint=hint)
+    flag_type = Annotated[kind | None if default is None else kind, shown]  # type: ignore[valid-type]
+    return key.name, flag_type, dataclasses.field(default=default)
 
 
-def _spell_out_gpu(arguments: list[str]) -> list[str]:
-    """Let use_gpu, which has a third state, be given like any other switch."""
+def _flag_name(word: str) -> str:
+    return word.partition("=")[0].removeprefix("--").replace("-", "_").removeprefix("no_")
+
+
+def _spell_out_switches(arguments: list[str]) -> list[str]:
+    """Let a switch that has a third state be given like any other."""
     spelled: list[str] = []
-    for word, following in zip(arguments, [*arguments[1:], "--"], strict=False):
-        switch = word.replace("_", "-")
-        if switch in ("--use-gpu", "--no-use-gpu") and following.startswith("-"):
-            spelled += ["--use-gpu", str(switch == "--use-gpu")]
+    for word, following in zip(arguments, [*arguments[1:], ""], strict=False):
+        name = _flag_name(word) if word.startswith("--") else None
+        has_value = "=" in word or following.lower() in ("true", "false", "none")
+        if name in _THREE_STATE_SWITCHES and not has_value:
+            spelled += [f"--{name.replace('_', '-')}", str(not word.startswith("--no"))]
         else:
             spelled.append(word)
     return spelled

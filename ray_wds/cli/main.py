@@ -17,6 +17,7 @@ COMMANDS = {
     "demo": "Pack a small data set and train on it with two workers.",
     "train": "Train a model from shards, on Ray or under torchrun.",
     "tune": "Sweep training settings with Ray Tune.",
+    "predict": "Write a trained model's predictions for shards, and score them.",
     "pack": "Write shuffled shards from an image folder or a torchvision data set.",
     "index": "Write the shards' counts to a file, so that no one has to scan them.",
     "inspect": "Show what shards hold, and find what is bad.",

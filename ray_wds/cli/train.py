@@ -1,26 +1,21 @@
 """`ray-wds train`."""
 
 import os
-from dataclasses import dataclass
 
 from ray_wds.base.sigterm import Preempted
-from ray_wds.cli.flags import parse_with_config
+from ray_wds.cli.options import TrainOptions
 from ray_wds.cli.output import say
-from ray_wds.launch.driver.cluster_options import ClusterOptions
+from ray_wds.cli.settings import parse_with_config
 from ray_wds.training.config import TrainConfig
 
 
-@dataclass(frozen=True, kw_only=True)
-class Options(ClusterOptions):
-    """Train a model from shards. It starts Ray, joins a cluster, or runs as a torchrun rank."""
-
-
 def main(arguments: list[str]) -> None:
-    run(*parse_with_config(Options, "train", arguments))
+    run(*parse_with_config(TrainOptions, "train", arguments))
 
 
-def run(options: Options, config: TrainConfig, way_on: str | None = None) -> None:
+def run(options: TrainOptions, config: TrainConfig, way_on: str | None = None) -> None:
     from ray_wds.launch.driver.jobs import how_to_continue, train, under_torchrun
+    from ray_wds.training.metrics.journal import shown_scores
 
     way_on = way_on or how_to_continue(config)
     try:
@@ -35,7 +30,16 @@ def run(options: Options, config: TrainConfig, way_on: str | None = None) -> Non
         raise
     if outcome:
         metrics = outcome.metrics
-        names = ("train_loss", "train_acc", "val_loss", "val_acc")
-        scores = ", ".join(f"{name} {metrics[name]:.4f}" for name in names if name in metrics)
+        scores = ", ".join(shown_scores(metrics))
         say(f"Finished at epoch {metrics['epoch']}, step {metrics['step']:,}: {scores}")
         say(f"Checkpoint: {outcome.checkpoint}")
+        _say_best_checkpoint(config)
+
+
+def _say_best_checkpoint(config: TrainConfig) -> None:
+    from ray_wds.launch.hosts.folders import Folder
+    from ray_wds.training.state.checkpoint import BEST_FOLDER, FILE_NAME
+
+    best = Folder.at(config.storage_path) / str(config.name) / BEST_FOLDER
+    if (config.best_metric or config.patience) and (best / FILE_NAME).is_file():
+        say(f"Best checkpoint: {best}")

@@ -4,7 +4,7 @@ import contextlib
 import logging
 import os
 import shlex
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -75,6 +75,11 @@ def _check_checkpoints(config: TrainConfig, folder: Folder) -> None:
 
 def quiet_train_loop(config: dict[str, Any]) -> dict[str, Any]:
     """Run `train_loop` with Ray's logging turned down. The driver shows a failure at the end."""
+    quieten_ray()
+    return train_loop(config)
+
+
+def quieten_ray() -> None:
     for name in ("ray.train", "ray.tune"):
         logging.getLogger(name).setLevel(logging.CRITICAL)
     # Ray logs each report under a logger that is named for its file, and so is not below "ray".
@@ -83,7 +88,6 @@ def quiet_train_loop(config: dict[str, Any]) -> dict[str, Any]:
     if ours.level == logging.NOTSET:
         ours.setLevel(os.environ.get("RAY_WDS_LOG", "INFO").upper())
     logging.root.setLevel(logging.WARNING)
-    return train_loop(config)
 
 
 def command_is_stopping() -> bool:
@@ -114,6 +118,18 @@ def _train_on_ray(config: TrainConfig, folder: Folder, options: ClusterOptions) 
         return RunResult(result.metrics, str(Folder.at(result.checkpoint)))
 
 
+def run_on_workers(
+    function: Callable[[dict[str, Any]], None],
+    config: TrainConfig,
+    options: ClusterOptions,
+    workers: WorkerSettings,
+) -> None:
+    """Run a function that reports nothing as a group of ranks, on the cluster that is connected."""
+    with Scratch.new() as scratch:
+        folder = Folder.at(scratch) / str(config.name)
+        _fit(_new_trainer(config, folder, options, workers, scratch, function))
+
+
 def _fit(trainer: Any) -> Any:
     import ray.train
 
@@ -138,6 +154,7 @@ def _new_trainer(
     options: ClusterOptions,
     workers: WorkerSettings,
     scratch: str,
+    function: Callable[[dict[str, Any]], None] = _worker_function,
 ) -> Any:
     import ray.train
     from ray.train.torch import TorchConfig, TorchTrainer
@@ -152,7 +169,7 @@ def _new_trainer(
     if hasattr(ray.train, "LoggingConfig"):  # Older versions of Ray lack it.
         logging_options["logging_config"] = ray.train.LoggingConfig("CRITICAL")
     return TorchTrainer(
-        _worker_function,
+        function,
         train_loop_config=config.to_dict(),
         torch_config=torch_config,
         scaling_config=ray.train.ScalingConfig(

@@ -11,8 +11,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from ray_wds.base.environment import environment
-from ray_wds.base.errors import ConfigError, unknown
-from ray_wds.launch.driver import sweep_files
+from ray_wds.launch.driver import sweep_checks, sweep_files
 from ray_wds.launch.driver.cluster import WorkerSettings, cluster_for
 from ray_wds.launch.driver.cluster_options import ClusterOptions
 from ray_wds.launch.driver.interrupts import (
@@ -25,14 +24,11 @@ from ray_wds.launch.driver.search_space import Dimension, parse_space
 from ray_wds.launch.hosts.folders import Folder
 from ray_wds.training.config import TrainConfig
 from ray_wds.training.errors import PreemptedError
-from ray_wds.training.preflight import check_names
 
 log = logging.getLogger(__name__)
 
-_METRICS = ("val_acc", "val_loss", "train_acc", "train_loss", "samples_per_s")
 # These keys may hold credentials. They are kept out of a trial's config, which Tune stores as JSON.
 _LOCATIONS = ("train_shards", "val_shards", "counts", "resume_from", "init_from", "storage_path")
-_PBT_KEYS = ("lr", "momentum", "weight_decay", "batch_size", "global_batch_size", "clip_grad")
 
 
 @dataclass(frozen=True)
@@ -61,7 +57,7 @@ class Sweep:
 
     @property
     def mode(self) -> str:
-        return "min" if self.metric.endswith("loss") else "max"
+        return sweep_checks.ranking_mode(self.config, self.metric)
 
     def run(self) -> list[TrialSummary]:
         """Run the sweep, or continue the one of this name. Return its trials, the best first."""
@@ -78,6 +74,7 @@ class Sweep:
                 stopping_workers_on_sigterm(folder.name, end_sweep),
                 reraising_ctrl_c(),
                 sweep_files.storing_whole_files(folder),
+                sweep_checks.naming_a_missing_metric(self.metric),
                 # This turns off Tune's banner, which points TensorBoard at a temporary folder.
                 environment(RAY_AIR_NEW_OUTPUT="0"),
             ):
@@ -87,27 +84,14 @@ class Sweep:
 
     def _checked_space(self) -> dict[str, Dimension]:
         space = parse_space(self.search, self.config)
-        for key, dimension in space.items():
-            for value in dimension.values:
-                check_names(dataclasses.replace(self.config, **{key: value}))
-        if self.metric not in _METRICS:
-            raise unknown("metric", self.metric, _METRICS)
-        if self.metric.startswith("val_") and not self.config.val_shards:
-            raise ConfigError(
-                f"Ranking by {self.metric} needs --val-shards. Without them, pass "
-                "--metric train_loss."
-            )
-        cannot_mutate = space.keys() - _PBT_KEYS
-        if self.scheduler == "pbt" and (cannot_mutate or not space):
-            problem = f"cannot change {min(cannot_mutate)}" if space else "needs --search"
-            raise ConfigError(f"PBT searches only over {', '.join(_PBT_KEYS)}, and {problem}.")
+        sweep_checks.check_sweep(self.config, space, self.metric, self.scheduler)
         return space
 
     def _largest_trial(self, space: dict[str, Dimension]) -> TrainConfig:
         """Return the config with the most workers and GPUs that a trial can ask for."""
         searched = space.keys() & {"num_workers", "use_gpu"}
         largest = {key: max(space[key].values) for key in searched}
-        return dataclasses.replace(self.config, **largest)
+        return dataclasses.replace(sweep_checks.first_trial(self.config, space), **largest)
 
     def _restored_or_new_tuner(
         self, workers: WorkerSettings, space: dict[str, Dimension], folder: Folder

@@ -1,0 +1,79 @@
+"""`ray-wds predict`."""
+
+from typing import Annotated, Any
+
+from tyro.conf import Positional, arg
+
+from ray_wds.base.errors import ConfigError
+from ray_wds.cli.config_file import Setting
+from ray_wds.cli.flags import Typed, find_modules_here, parse_with_keys
+from ray_wds.cli.options import PredictOptions
+from ray_wds.cli.output import say, table
+from ray_wds.cli.settings import config_values, file_settings, own_options, searched_keys
+from ray_wds.training.predict import read_keys
+
+_POSITIONALS = {
+    "checkpoint": Annotated[
+        Positional[str],
+        arg(metavar="CHECKPOINT", help="A checkpoint, or a run's folder for its best or latest."),
+    ],
+    "shards": Annotated[
+        Positional[tuple[str, ...]],
+        arg(metavar="SHARDS ...", help="Patterns, globs, folders, URLs or an index."),
+    ],
+}
+_DEFAULT_HINTS = dict.fromkeys(
+    read_keys.READ - set(read_keys.OF_THIS_JOB), "(default: the checkpoint's)"
+) | {"num_workers": "(default: this process, without Ray)"}
+
+
+def main(arguments: list[str]) -> None:
+    typed = parse_with_keys(
+        PredictOptions, "predict", arguments, read_keys.READ, _POSITIONALS, _DEFAULT_HINTS
+    )
+    file = file_settings(typed)
+    options = own_options(PredictOptions, typed, file)
+    changes = config_values(typed, _for_predicting(file), read_keys.READ)
+    find_modules_here()
+    from ray_wds.launch.driver.predictions import Prediction
+
+    prediction = Prediction(
+        **typed.positionals, output=options.output, ema=options.ema, changes=changes
+    )
+    if not prediction.runs_on_ray(options):
+        _refuse_flags_for_ray(typed)
+    summary = prediction.run(options)
+    if summary is None:
+        return
+    if summary.metrics:
+        table(["metric", "value"], summary.metrics.items())
+        say()
+    if summary.worst_classes:
+        table(["worst classes", "accuracy", "samples", "most taken for"], summary.worst_classes)
+        say()
+    noun = "prediction" if summary.rows == 1 else "predictions"
+    say(f"Wrote {summary.rows:,} {noun} to {summary.output}")
+
+
+def _for_predicting(file: dict[str, Setting]) -> dict[str, Any]:
+    """Leave out what a file that also serves `train` and `tune` says only about those."""
+    of_training = searched_keys(file["search"].checked("search")) if "search" in file else []
+    if "train_shards" in file:
+        of_training.append("global_batch_size")  # It may be for many ranks and passes.
+        if "counts" in file and str(file["counts"].value).lower() not in ("false", "no", "off"):
+            of_training.append("counts")
+    return {key: setting for key, setting in file.items() if key not in of_training}
+
+
+def _refuse_flags_for_ray(typed: Typed) -> None:
+    from ray_wds.launch.driver.jobs import under_torchrun
+
+    names = ["address", "max_failures", "wait_for_nodes"]
+    if not under_torchrun():
+        names.append("backend")
+    for name in names:
+        if typed.flags.get(name):
+            raise ConfigError(
+                f"--{name.replace('_', '-')} is for predicting on Ray. Leave it out, or run "
+                "with --num-workers and without torchrun."
+            )
