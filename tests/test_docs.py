@@ -3,15 +3,28 @@
 import re
 from pathlib import Path
 
+import pyarrow.parquet as pq
+import pytest
 import torch
+import torchmetrics
 from torch import nn
 
-from ray_wds import Loader
+import ray_wds
+from ray_wds import Loader, train_loop
 from tests.support.isolation import ROOT
 from tests.support.processes import on_ranks
-from tests.support.shards import ranks, write_shards, write_tar
+from tests.support.runs import load
+from tests.support.shards import ranks, write_images, write_shards, write_tar
 
 ARCHITECTURE = (ROOT / "docs/architecture.md").read_text()
+
+
+def run_code_of(page, **names):
+    """Run a page's Python blocks in order, and return the names that they leave."""
+    text = (ROOT / "docs" / page).read_text()
+    for block in re.findall(r"```python\n(.*?)```", text, re.DOTALL):
+        exec(block, names)
+    return names
 
 
 def test_the_tree_lists_every_folder():
@@ -62,3 +75,37 @@ def test_the_loop_of_your_own_has_the_global_batchs_gradient(tmp_path):
     inputs, targets = torch.utils.data.default_collate(list(map(pair, range(101))))
     nn.MSELoss()(model(inputs), targets).backward()
     torch.testing.assert_close(on_ranks(2, run)[1], (model.weight - model.weight.grad).detach())
+
+
+def test_the_parts_of_your_own_recipe(images, tmp_path):
+    config = images | {"storage_path": tmp_path, "epochs": 20}
+    names = {"torchmetrics": torchmetrics, "cross_entropy": nn.functional.cross_entropy}
+    compute_loss = run_code_of("models.md", config=config, **names)["compute_loss"]
+    metrics = train_loop(config)
+    assert metrics["epoch"] < 20
+    assert metrics["val_acc"] > 0.5
+    assert {"val_f1", "val_top"} <= metrics.keys()
+
+    def padded(sample):
+        tokens = torch.arange(4)
+        return {"tokens": tokens, "labels": tokens.where(tokens <= int(sample["cls"]), -100)}
+
+    keys = {"model": lambda: nn.Embedding(4, 4), "transform": padded, "compute_loss": compute_loss}
+    metrics = train_loop(images | keys | {"storage_path": tmp_path, "name": "tokens", "lr": 2})
+    logits = load(tmp_path / "tokens")["model"]["weight"]
+    losses = nn.functional.cross_entropy(logits, torch.arange(4), reduction="none")
+    counts = torch.tensor([23, 15, 7, 0])  # how often each token has a label in validation
+    assert metrics["val_loss"] == pytest.approx(float((losses * counts).sum() / 45), abs=1e-5)
+    assert metrics["val_acc"] == 1
+
+
+def test_predicting(images, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write_images("data/val", [4, 3])
+    trained = train_loop(images | {"val_shards": "data/val", "name": "first"})
+    metrics = run_code_of("predicting.md", ray_wds=ray_wds)["metrics"]
+    assert metrics["val_loss"] == pytest.approx(trained["val_loss"])
+    columns = re.findall(r"^\| (`.*`) \|", (ROOT / "docs/predicting.md").read_text(), re.MULTILINE)
+    table = pq.read_table("predictions.parquet")
+    assert table.num_rows == 7
+    assert all(f"`{name}`" in " ".join(columns) for name in table.column_names)

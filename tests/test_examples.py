@@ -7,10 +7,13 @@ import subprocess
 import venv
 from pathlib import Path
 
+import pyarrow.parquet as pq
 import pytest
+import torch
 from PIL import Image
 
 from ray_wds import pack
+from tests.support.hub import use_downloaded
 from tests.support.isolation import ROOT
 from tests.support.nodes import started_nodes, write_ray_command
 from tests.support.processes import flags, free_port, python
@@ -79,6 +82,45 @@ def test_image_and_text():
     first, rest = image_text.main("data", epochs=2), image_text.main("data", epochs=8)
     assert (len(first), len(rest)) == (2, 6)
     assert rest[-1] < first[0]
+
+
+def test_fine_tuning_a_timm_model(images, monkeypatch):
+    from safetensors.torch import load_file
+
+    from examples import finetune_timm
+
+    published = load_file(use_downloaded("timm/resnet18.a1_in1k", "model.safetensors", monkeypatch))
+    small = {"image_size": 32, "loader_workers": 0, "batch_size": 12, "trackers": []}
+    small |= {"ema_decay": 0.5, "patience": 1}
+    metrics = finetune_timm.main(images["val_shards"], images["val_shards"], 3, **small)
+    best, last = load("runs/finetune/best"), load("runs/finetune")
+    assert last["metrics"]["epoch"] == best["metrics"]["epoch"] + 1
+    assert "train_acc" not in last["metrics"]  # since MixUp leaves no class numbers
+    assert metrics["val_loss"] == pytest.approx(best["metrics"]["val_ema_loss"], rel=1e-4)
+    assert pq.read_table("predictions.parquet").num_rows == 23
+    first_layers = best["model"]["conv1.weight"], published["conv1.weight"]
+    torch.testing.assert_close(*first_layers, rtol=0, atol=0.05)
+
+
+def test_the_language_model():
+    from transformers import ByT5Tokenizer, GPT2Config, GPT2LMHeadModel
+
+    from examples import language_model
+
+    tokenizer = ByT5Tokenizer()  # one token per byte, which needs no download
+    sizes = {"vocab_size": len(tokenizer), "n_embd": 16, "n_layer": 1, "n_head": 1}
+    model = GPT2LMHeadModel(GPT2Config(**sizes, bos_token_id=1, eos_token_id=1))
+    for part in (tokenizer, model):
+        part.save_pretrained("tiny")
+    texts = ["la " * (1 + number % 9) for number in range(40)]
+    pack(({"txt": text} for text in texts), "data")
+    metrics = language_model.main("data", "data", "tiny", lr=0.03, loader_workers=0, trackers=[])
+
+    model.load_state_dict(load("runs/language-model")["model"])
+    rows = [torch.tensor([tokenizer.encode(text)]) for text in texts]
+    summed = sum(model.eval()(row, labels=row).loss.item() * (row.numel() - 1) for row in rows)
+    assert metrics["val_loss"] == pytest.approx(summed / len("".join(texts)), rel=1e-4)
+    assert metrics["val_loss"] < 5  # It begins at about 6.
 
 
 @pytest.mark.ray
