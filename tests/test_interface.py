@@ -110,7 +110,7 @@ def test_their_attributes(images):
     assert " ".join(loader.batch_info._fields) == (
         "samples skipped global_samples micro_batch_samples is_first is_last keys"
     )
-    between_layers = {"catalog", "view", "stages", "parts", "open_parts", "of_parts"}  # no promise
+    between_layers = {"catalog", "view", "stages", "parts", "open_parts", "of_parts"}
     of_source = {"select", "split", "pack_sequences", "bucket_by_length", "save", "with_options"}
     assert attributes(ray_wds.vision.ImageClassification()) - between_layers == {"with_options"}
     assert attributes(loader.source) - between_layers == of_source

@@ -18,7 +18,7 @@ def facts(number):
 
 
 def write_scored(folder, counts, tables=True, first=0):
-    """Write shards with `facts` as JSON, and tables of them: shuffled, and with failed downloads."""
+    """Write shards with `facts` as JSON, and shuffled tables of them that list failures too."""
     for shard, count in enumerate(counts):
         numbers = range(first, first + count)
         first += count

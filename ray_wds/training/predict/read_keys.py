@@ -14,6 +14,7 @@ RECORDED = (
 )
 OF_THIS_JOB = (
     *("cache_dir", "cache_size", "counts", "timeout_s", "retries", "compile", "log_every_s"),
+    "val_select",
     *("num_workers", "num_cpus_per_worker", "use_gpu"),
 )
 READ = {*RECORDED, *OF_THIS_JOB, *(key for pair in ALTERNATIVES for key in pair)}

@@ -12,7 +12,7 @@ _STATS = re.compile(r"(\d+)_stats\.json")  # img2dataset's, beside each tar
 
 
 def check_folder(pattern: str, urls: list[str], fetcher: Fetcher, trust_counts: bool) -> None:
-    """Refuse a folder of several splits, or one that was only partly copied. Pass any other pattern."""
+    """Refuse a folder of several splits, or one that was only partly copied."""
     if scheme(pattern) in ("pipe", "http", "https"):  # these have no folders
         return
     path, query = split_query(urls[0]) if scheme(urls[0]) else (urls[0], "")
@@ -28,9 +28,9 @@ def check_folder(pattern: str, urls: list[str], fetcher: Fetcher, trust_counts: 
     missing = sorted(set(declared) - present)
     if missing and len(missing) < len(declared):
         raise ShardError(
-            f"{redact(folder)}/{missing[0]} does not exist ({len(missing):,} of the {len(declared):,} "
-            f"shards that the folder's files declare are missing). Fetch what is missing. To read "
-            f"only what is there, name '{redact(folder)}/*.tar'."
+            f"{redact(folder)}/{missing[0]} does not exist ({len(missing):,} of the "
+            f"{len(declared):,} shards that the folder's files declare are missing). Fetch what is "
+            f"missing. To read only what is there, name '{redact(folder)}/*.tar'."
         )
 
 
