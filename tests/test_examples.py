@@ -66,6 +66,7 @@ def test_imagenet_over_http(cluster, http, tmp_path):
     assert len(http.fetched()) == 4 + 2
 
 
+@pytest.mark.slow
 def test_cifar10_under_torchrun(images):
     launch = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
     script = [ROOT / "examples/cifar10_torchrun.py", images["val_shards"], images["val_shards"], 1]

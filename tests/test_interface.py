@@ -64,7 +64,8 @@ FLAGS = {
         f"config {CLUSTER} search trials scheduler metric time_budget_s {PUBLIC['TrainConfig']}"
     ),
     "predict": (
-        f"config {CLUSTER} {SHARDS} output ema model model_args num_classes pretrained preset "
+        f"config {CLUSTER} {SHARDS} output ema val_select "
+        "model model_args num_classes pretrained preset "
         "image_size image_field label_field transform val_transform transform_args collate_fn "
         "val_collate_fn loss compute_loss loss_args metrics batch_size global_batch_size seed amp "
         "compile channels_last loader_workers on_error max_skip_share stall_timeout_s counts "
@@ -104,8 +105,8 @@ def test_their_arguments(name):
 def test_their_attributes(images):
     loader = ray_wds.Loader(images["train_shards"])
     assert " ".join(sorted(attributes(loader))) == (
-        "batch_info close drawn epoch global_batch_size is_stand_in load_state_dict peek rank sampler "
-        "samples_per_epoch set_epoch skipped_samples source state_dict world_size"
+        "batch_info close drawn epoch global_batch_size is_stand_in load_state_dict peek rank "
+        "sampler samples_per_epoch set_epoch skipped_samples source state_dict world_size"
     )
     assert " ".join(loader.batch_info._fields) == (
         "samples skipped global_samples micro_batch_samples is_first is_last keys"

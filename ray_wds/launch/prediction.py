@@ -130,6 +130,10 @@ def _write(predictor: "Predictor", target: str | None, group: "Group") -> dict[s
 
 
 def _check_writable(file: "Folder") -> None:
+    if file.name.lower().endswith((".csv", ".tsv", ".json", ".jsonl", ".txt", ".npy")):
+        raise ConfigError(
+            f"predict writes Parquet, so {file.name} would mislead. End it in .parquet."
+        )
     if file.exists() and not file.is_file():
         raise ConfigError(f"output is the folder {file}. Name a file, such as predictions.parquet.")
     file.parent.check_writable()

@@ -1,5 +1,6 @@
 """Builds a run's components from its config. Each gets only the keys that it reads."""
 
+import inspect
 import logging
 import math
 from collections.abc import Callable
@@ -121,6 +122,10 @@ def find_batch_transform(config: TrainConfig, device: torch.device) -> Callable[
     if config.batch_transform is None:
         return lambda batch: batch
     function = resolve("batch_transform", config.batch_transform)
+    if inspect.isclass(function):
+        raise ConfigError(
+            f"batch_transform is the class {function.__name__}. Give an object, or the name of one."
+        )
     if isinstance(function, nn.Module):
         function.to(device)
     positional = [p for p in parameters(function) if p.kind <= p.POSITIONAL_OR_KEYWORD]

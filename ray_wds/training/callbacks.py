@@ -2,6 +2,7 @@
 
 import inspect
 import io
+import logging
 import numbers
 from collections import Counter
 from collections.abc import Sequence
@@ -10,9 +11,11 @@ from typing import Any
 import torch
 from torch import nn
 
-from ray_wds.base.errors import ConfigError
+from ray_wds.base.errors import ConfigError, listed
 from ray_wds.training.config.named import load
 from ray_wds.training.group import Group
+
+log = logging.getLogger(__name__)
 
 _HOOKS = ("after_step", "after_validation", "state_dict", "load_state_dict")
 
@@ -92,6 +95,11 @@ class Callbacks:
         for name, callback in self._with_state.items():
             if name in states:
                 callback.load_state_dict(states[name])
+        lost = [name.rpartition(".")[0] for name in states if name not in self._with_state]
+        if lost and self._group.rank == 0:
+            log.warning(
+                "No callback is of the class %s any more, so its state is lost.", listed(lost)
+            )
 
     def _call(self, hooks: list[Any], step: int, metrics: dict[str, Any]) -> bool:
         view = self._view

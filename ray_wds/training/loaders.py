@@ -107,6 +107,12 @@ def val_loader(
     source = source_for(config, train=False)
     if len(source) == 0:
         raise ConfigError(f"val_shards holds no samples: {source}.")
+    shares_collate = config.val_collate_fn is None and config.collate_fn is not None
+    if shares_collate and source.view.is_grouped != as_source(config.train_shards).view.is_grouped:
+        raise ConfigError(
+            "Only one of train_shards and val_shards gives groups, but both use collate_fn. "
+            "Group both, or give val_collate_fn."
+        )
     ranks = min(group.size, len(source))
     if group.rank >= ranks:
         return None

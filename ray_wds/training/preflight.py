@@ -41,7 +41,7 @@ def check_names(config: TrainConfig) -> None:
 
 def check_metric(config: TrainConfig, key: str, name: str) -> None:
     """Refuse a metric that this config is sure never to report."""
-    if config.callbacks:  # they may add any
+    if config.callbacks and name not in _OF_ANY_RUN:  # they may add any
         return
     if name.startswith("val_") and not validates(config):
         raise ConfigError(f"Ranking by {name} needs val_shards or val_split.")

@@ -1,11 +1,15 @@
 """The parts of one rank of a run, built from its config and restored from its checkpoint."""
 
+import contextlib
 import logging
+import math
 from typing import Any
 
+from ray_wds.base.errors import ConfigError, listed, printable
 from ray_wds.training import assembly, loaders
 from ray_wds.training.callbacks import Callbacks, RunView
 from ray_wds.training.config import TrainConfig, plain_values
+from ray_wds.training.errors import CheckpointError
 from ray_wds.training.group import Group
 from ray_wds.training.host import Host, Metrics
 from ray_wds.training.metrics.meter import Meter
@@ -44,6 +48,8 @@ class Run:
         if file is None and config.init_from:
             weights = loaded_once(group, lambda: host.read_checkpoint(config.init_from))
             start_from(learner.model, weights.weights(), weights.origin)
+            with contextlib.suppress(CheckpointError):  # a loss for other classes starts fresh
+                learner.objective.loss.load_state_dict(weights.loss_weights())
         state.add("loss", learner.objective.loss, optional=True)
         state.add("optimizer", learner.optimizer)
         state.add("scaler", learner.scaler)
@@ -65,10 +71,27 @@ class Run:
         self.metrics: Metrics = state.take_saved("metrics")
         state.drop_the_rest()
 
+        if self.best.metric and group.rank == 0:
+            end = "lowest" if self.best.mode == "min" else "highest"
+            log.info(
+                "The best checkpoint is that with the %s %s.", end, printable(self.best.metric)
+            )
         if file is not None and group.rank == 0:
             log.info("Resuming from %s, at step %s.", file.origin, f"{progress.step:,}")
         if file is not None and not file.own:
             progress.run_id, progress.was_stopped = new_run_id(), False
+
+    def check(self) -> None:
+        """Raise if the run cannot be doing what was meant. This step has a checkpoint by then."""
+        self.best.check_reported(self.metrics)
+        unfrozen = self.learner.unfrozen()
+        if unfrozen:
+            raise ConfigError(
+                f"{listed(unfrozen)} now require gradients, but neither the optimizer nor DDP has "
+                "them. To train more layers, start another run with init_from."
+            )
+        if self.loader.batch_info.is_last and math.isnan(self.metrics["train_loss"]):
+            log.warning("Nothing counted in this epoch: all targets were ignored or skipped.")
 
     def close(self) -> None:
         self.loader.close()

@@ -121,7 +121,7 @@ class Trainer:
         self.host.report(report)
         self._stop_if_asked()
         if validate:
-            run.best.check_reported(run.metrics)
+            run.check()
         self.clock.note_checkpoint()
         run.meter.restart_clock()
 

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from ray_wds.base.errors import unknown
+from ray_wds.base.errors import ConfigError, unknown
 from ray_wds.base.seeding import preserved_globals
 from ray_wds.data.loader.loader import Loader
 from ray_wds.data.shards.shard import Sample
@@ -101,7 +101,12 @@ def _with_checked_label(transform: Transform, classes: int, ignored: int, sample
     result = transform(sample)
     for label in _labels_in(result[1] if is_pair(result) else None, ignored):
         if not 0 <= label < classes:
-            raise label_outside(label, classes, sample)
+            error = label_outside(label, classes, sample)
+            if np.ndim(result[1]):  # a mask or tokens
+                raise ConfigError(
+                    f"{error} If it means 'ignore', set loss_args.ignore_index to it."
+                )
+            raise error
     return result
 
 

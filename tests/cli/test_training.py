@@ -77,6 +77,7 @@ def test_the_flags_decide_what_is_reserved(
         assert trainable._resources(config).bundles == [bundle] * count
 
 
+@pytest.mark.slow
 def test_as_a_torchrun_rank_ctrl_c_leaves_nothing_and_says_how_to_go_on(
     images, tmp_path, monkeypatch
 ):

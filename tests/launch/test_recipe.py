@@ -62,6 +62,7 @@ def assert_same_run(run, plain):
     assert pq.read_table(f"{run}/rows.parquet") == pq.read_table(plain / "rows.parquet")
 
 
+@pytest.mark.slow
 def test_on_plain_ranks_every_part_shows(plain):
     last, best = load(plain), load(plain / "best")
     assert (last["metrics"]["step"], best["metrics"]["step"]) == (24, 8)
@@ -74,6 +75,7 @@ def test_on_plain_ranks_every_part_shows(plain):
     assert (len(rows), right / 23) == (23, pytest.approx(best["metrics"]["val_ema_acc"]))
 
 
+@pytest.mark.slow
 def test_under_torchrun_from_a_config_file(recipe, plain, tmp_path):
     own = {"name": "run", "keep_checkpoints": 1, "output": "runs/run/rows.parquet", "ema": True}
     (tmp_path / "recipe.yaml").write_text(yaml.safe_dump(recipe | own))

@@ -137,6 +137,7 @@ def test_a_start_that_takes_long_is_left(config, tmp_path):
     assert list(tmp_path.iterdir()) == []
 
 
+@pytest.mark.slow
 def test_torchrun_passes_sigterm_on_and_the_name_is_quoted(config, tmp_path):
     config |= {"name": "my run", "steps_per_epoch": 10**9, "loss": HELD_LOSS}
     torchrun = ["-m", "torch.distributed.run", "--nproc-per-node", 2]

@@ -1,14 +1,17 @@
 """What a mixture adds to a loader's state: each source's data, weight and place."""
 
+import logging
 from collections.abc import Mapping
 from typing import Any
 
-from ray_wds.base.errors import ConfigError
+from ray_wds.base.errors import ConfigError, listed
 from ray_wds.data.loader.same_data import check_same_data
 from ray_wds.data.plan.mixture import Anchor, MixturePlanner
 from ray_wds.data.plan.state import Content, Identity, State
 from ray_wds.data.plan.view import identity_of
 from ray_wds.data.source.mix import Mix
+
+log = logging.getLogger(__name__)
 
 
 class MixtureState:
@@ -53,6 +56,11 @@ class MixtureState:
         except (LookupError, TypeError, ValueError, ZeroDivisionError) as error:
             raise ConfigError(f"The loader state's mixture is damaged ({error!r}).") from None
         planner = self._planner
+        new = planner.sources.keys() - stored.keys()
+        if new:
+            log.info(
+                "These sources are new to the mixture, and start afresh: %s.", listed(sorted(new))
+            )
         self._set_windows(windows)
         drawn = dict(now.drawn)
         for name, own in planner.sources.items():

@@ -1,16 +1,17 @@
 """The view of a whole source: how many items each shard has, and which samples make each."""
 
 import logging
+import warnings
 from collections.abc import Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from ray_wds.base.errors import ConfigError, shortened
+from ray_wds.base.errors import ConfigError, shortened, tidy
 from ray_wds.data.source.joined_catalog import AnyCatalog
 from ray_wds.data.source.parts import OpenPart
-from ray_wds.data.storage.locations import digest
+from ray_wds.data.storage.locations import digest, redact
 
 if TYPE_CHECKING:
     from ray_wds.data.source.views.selection import Selection
@@ -55,7 +56,8 @@ class SourceView:
         counts = np.array([selection.items for selection in self.selections], np.int64)
         if not counts.any():
             rows = sum(selection.rows for selection in self.selections)
-            raise ConfigError(f"{self} selects none of the {rows:,} samples.")
+            hint = " A key is a member's name up to its first dot." if "keys=" in str(self) else ""
+            raise ConfigError(f"{self} selects none of the {rows:,} samples.{hint}")
         return counts
 
     @cached_property
@@ -79,10 +81,25 @@ class SourceView:
         selections = [selection for part in self._parts for selection in part.selections]
         for part in self._parts:
             part.check_columns(selections)
+        self._warn_of_missing_columns(selections)
         dropped = sum(selection.dropped for selection in selections)
         if dropped:
             log.warning("%s samples are too long, and were dropped from %s.", f"{dropped:,}", self)
         return selections
+
+    def _warn_of_missing_columns(self, selections: list["Selection"]) -> None:
+        """A shard whose table was not copied would otherwise be dropped, or let in, in silence."""
+        lacking: dict[str, list[int]] = {}
+        for shard, selection in enumerate(selections):
+            for name in selection.missing:
+                lacking.setdefault(name, []).append(shard)
+        for name, shards in lacking.items():
+            first = redact(self._catalog.urls[shards[0]])
+            message = (
+                f"{len(shards):,} of {len(selections):,} shards have no {name} in a table or in any "
+                f"sample, so it counts as missing there. The first is {first}."
+            )
+            warnings.warn(tidy(message), stacklevel=1)
 
     def prepare(self, shard: int) -> "Selection":
         """Check a shard's selection against its tar, whose numbers it then has. Any thread may."""

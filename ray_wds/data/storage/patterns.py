@@ -37,7 +37,12 @@ def absolute_patterns(shards: Shards) -> tuple[str, ...]:
     patterns = []
     for item in items:
         if not isinstance(item, str | os.PathLike):
-            raise ConfigError(f"A shard's location must be text or a path, not {item!r}.")
+            hint = (
+                " Take one of the two that split returns, or add them."
+                if hasattr(item, "select")
+                else ""
+            )
+            raise ConfigError(f"A shard's location must be text or a path, not {item!r}.{hint}")
         for literal, rest in _split(os.fspath(item)):
             filled = literal + _VARIABLE.sub(_variable, rest)
             _refuse_bare_login(filled)

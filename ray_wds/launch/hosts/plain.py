@@ -1,6 +1,8 @@
 """The host for plain Python and torchrun."""
 
 import contextlib
+import functools
+import itertools
 import os
 from collections.abc import Iterator
 
@@ -18,6 +20,9 @@ from ray_wds.training.config import TrainConfig
 from ray_wds.training.errors import CheckpointError
 from ray_wds.training.host import Report
 from ray_wds.training.state.checkpoint import CheckpointFile
+
+# The store outlives a process group, so each needs keys of its own, or it would read old addresses.
+_groups_made = itertools.count()
 
 
 class PlainHost(FolderHost):
@@ -74,7 +79,15 @@ def plain_device(use_gpu: bool | None, backend: str | None) -> Iterator[torch.de
     if dist.is_initialized() or int(os.environ.get("WORLD_SIZE", 1)) == 1:
         yield device
         return
-    dist.init_process_group(backend or ("nccl" if device.type == "cuda" else "gloo"))
+    store, rank, world_size = _rendezvous()
+    dist.init_process_group(
+        backend or ("nccl" if device.type == "cuda" else "gloo"),
+        store=dist.PrefixStore(
+            f"ray_wds/{os.environ.get('TORCHELASTIC_RESTART_COUNT')}/{next(_groups_made)}", store
+        ),
+        rank=rank,
+        world_size=world_size,
+    )
     try:
         yield device
     except Preempted as stop:
@@ -85,6 +98,13 @@ def plain_device(use_gpu: bool | None, backend: str | None) -> Iterator[torch.de
     # because after a failure the other ranks may be gone.
     dist.barrier()
     dist.destroy_process_group()
+
+
+@functools.cache
+def _rendezvous() -> tuple[dist.Store, int, int]:
+    store, rank, world_size = next(dist.rendezvous("env://"))
+    store.set_timeout(dist.default_pg_timeout)
+    return store, rank, world_size
 
 
 def _select_device(use_gpu: bool | None) -> torch.device:

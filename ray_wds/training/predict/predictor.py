@@ -83,6 +83,8 @@ class Predictor:
         skipped = 0 if self._loader is None else self._loader.skipped_samples
         counts = self._group.sum_by_name({"val_samples": self._scored, "skipped_samples": skipped})
         scores = self._scorer.over_ranks("val") if counts["val_samples"] else {}
+        if not counts["val_samples"]:
+            self._say("No sample had a label, so there are no metrics.")
         if self._lacks_loss:
             scores.pop("val_loss", None)
         return scores | {name: int(count) for name, count in counts.items() if count}

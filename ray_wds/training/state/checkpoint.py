@@ -38,6 +38,10 @@ class CheckpointFile:
         content = self.content
         return content["model"] if isinstance(content.get("model"), Mapping) else content
 
+    def loss_weights(self) -> dict[str, Any]:
+        is_ours = isinstance(self.content.get("format"), int)
+        return dict(self.content.get("loss", {})) if is_ours else {}
+
 
 def read(file: BinaryIO, origin: str) -> dict[str, Any]:
     """Load a checkpoint from an open file, holding no more than its tensors in memory."""

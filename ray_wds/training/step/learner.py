@@ -49,6 +49,9 @@ class Learner:
         self._parallel: Parallel | None = None
         self._of_loss = objective.loss.trained_parameters(model)
         self._parameters = [*model.parameters(), *self._of_loss.values()]
+        stepped = {p for each in optimizer.inner.param_groups for p in each["params"]}
+        named = model.named_parameters()
+        self._frozen = {n: p for n, p in named if not p.requires_grad and p not in stepped}
         trained = set(self._parameters)
         self._of_teacher = [p for p in objective.loss.module.parameters() if p not in trained]
 
@@ -96,6 +99,10 @@ class Learner:
             self._correct(divisor, sum(result.counted for result in results))
         self._update()
         return results
+
+    def unfrozen(self) -> list[str]:
+        """Name the parameters that have come to require gradients since the optimizer was built."""
+        return [name for name, parameter in self._frozen.items() if parameter.requires_grad]
 
     def is_finite(self) -> bool:
         return bool(torch.stack([p.isfinite().all() for p in self._parameters]).all())

@@ -53,6 +53,8 @@ class Loss:
         keywords = {
             name: _on_device(name, value, device) for name, value in (keywords or {}).items()
         }
+        if keywords.get("reduction", "mean") != "mean":
+            raise ConfigError("loss_args cannot change the reduction: the loop needs a mean.")
         if inspect.isclass(function):
             check_keywords("loss_args", function, keywords)
             function, keywords = _instance(key, function, keywords), {}

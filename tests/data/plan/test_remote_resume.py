@@ -10,6 +10,8 @@ from ray_wds import DataSource
 from tests.data.plan.test_epochs import resume_everywhere
 from tests.support.shards import flat, global_batches, numbers, ranks, write_shards
 
+pytestmark = pytest.mark.slow
+
 COUNTS = [5, 0, 7, 2, 4]
 ORDER = {"global_batch_size": 6, "shuffle": True, "seed": 3, "shuffle_window": 2}
 EPOCHS = 2

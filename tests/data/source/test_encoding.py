@@ -12,8 +12,7 @@ from hypothesis import strategies as st
 from PIL import Image, features
 
 from ray_wds import ConfigError, DataSource, SampleError, decode, pack
-from ray_wds.data.samples import decoding
-from ray_wds.data.shards import compression
+from ray_wds.data.shards import compression, field_values
 from ray_wds.data.shards.extensions import IMAGE_FORMATS
 from ray_wds.data.source.writing import encoding
 from tests.support.shard_cases import encode
@@ -184,7 +183,7 @@ def test_an_images_metadata_does_not_turn_it(tmp_path, extension):
 
 @pytest.mark.parametrize("field", ["npy.gz", "npz"])
 def test_what_packs_very_well_is_not_taken_for_a_bomb(tmp_path, monkeypatch, field):
-    for module in (compression, decoding, encoding):
+    for module in (compression, field_values, encoding):
         monkeypatch.setattr(module, "FREE_UNPACK_BYTES", 1000)
     zeros = np.zeros(1 << 18)
     value = {"a": zeros} if field == "npz" else zeros

@@ -27,6 +27,7 @@ def test_other_schemes_go_through_fsspec(tmp_path):
 
 @pytest.mark.parametrize("store", ["http", "s3"])
 @pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.slow
 def test_every_sample_survives_cuts_503s_and_stalls(store, workers, request):
     server = request.getfixturevalue(store)
     local = write_shards(server.root, [9, 4, 12, 7], padded(3000))

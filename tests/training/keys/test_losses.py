@@ -237,3 +237,14 @@ def test_only_batch_norm_sees_a_lone_sample_twice(train):
     run = train(Normed, global_batch_size=1)
     assert run.batches == [[pair(number)[0]] for number in range(24)]
     assert run.saved["model"]["norm.num_batches_tracked"] == 24
+
+
+def test_init_from_takes_the_losss_parameters_too(train):
+    first, loss = train(loss=Distilling()), Distilling()
+    train(name="next", loss=loss, init_from=first.folder, lr=0)
+    assert loss.scale == first.saved["loss"]["scale"] != 1
+
+
+def test_an_epoch_in_which_nothing_counts_is_pointed_out(train, caplog):
+    train(model=tagger, transform=lambda _: tokens(8)).assert_weights_of(tagger())
+    assert "Nothing counted in this epoch" in caplog.text

@@ -194,6 +194,7 @@ def two_layers(num_classes):
 
 
 @pytest.mark.keys("compile")
+@pytest.mark.slow
 def test_compile_is_in_force_and_checkpoints_stay_bare(on_images):
     def compiled():
         graphs = []
@@ -205,6 +206,7 @@ def test_compile_is_in_force_and_checkpoints_stay_bare(on_images):
     torch.testing.assert_close(saved["model"], on_images("eager", model=two_layers)["model"])
 
 
+@pytest.mark.slow
 def test_a_model_that_arrives_compiled_and_the_first_releases_checkpoints(on_images, tmp_path):
     def compiled(num_classes):
         model = two_layers(num_classes)

@@ -215,6 +215,7 @@ def test_a_callback_that_cannot_work_is_refused_before_training(train):
 
 
 @pytest.mark.parametrize("amp", [None, "fp16"])
+@pytest.mark.slow
 def test_a_whole_recipe_ends_bit_identical_after_a_kill(images, tmp_path, amp):
     class Killing(Scripted):
         def after_step(self, run):
@@ -250,3 +251,17 @@ def test_a_whole_recipe_ends_bit_identical_after_a_kill(images, tmp_path, amp):
         assert (one["callbacks"], one["best"]) == (other["callbacks"], other["best"])
         for part in ("model", "ema"):
             torch.testing.assert_close(one[part], other[part], rtol=0, atol=0)
+
+
+def test_unfreezing_in_a_callback_is_refused(train):
+    class Unfreezing:
+        def after_step(self, run):
+            run.model.requires_grad_(True)
+
+    def half_frozen(num_classes):
+        model = Spy()
+        model.weight.requires_grad_(False)
+        return model
+
+    with pytest.raises(ConfigError, match=r"weight now require gradients.*init_from"):
+        train(model=half_frozen, callbacks=[Unfreezing()])

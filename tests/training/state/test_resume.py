@@ -21,6 +21,7 @@ RANDOM = {"model": "small_cnn", "preset": "cifar", "image_size": 8, "lr_schedule
 
 
 @pytest.mark.parametrize("world_size", [2, 3])
+@pytest.mark.slow
 def test_kills_at_random_moments_leave_the_weights_bit_identical(config, tmp_path, world_size):
     config |= RANDOM | {"epochs": 6, "loader_workers": 1}
     unbroken = on_ranks(world_size, lambda: train_loop(config | {"name": "unbroken"}))[0]
@@ -197,6 +198,7 @@ def test_init_from_takes_the_weights_alone(config, tmp_path):
         train_loop(config | new | {"name": "other", "model": "trivial"})
 
 
+@pytest.mark.slow
 def test_shards_and_checkpoints_on_a_failing_s3(config, tmp_path, s3):
     shutil.copytree(os.path.dirname(config["train_shards"]), s3.root / "data")
     s3.faults = ["cut", 503, None, "stall", "cut"]

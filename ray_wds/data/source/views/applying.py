@@ -27,7 +27,7 @@ def apply(operation: Operation, before: Selection | None, shard: ShardColumns) -
     if not len(keys):
         return before._replace(versions=versions)
 
-    rows = Rows(shard, before.selected(), in_table)
+    rows = Rows(shard, before)
     lengths: np.ndarray | None
     if operation.grouping is None:  # earlier groups are made again, of the samples that stay
         kept, lengths, dropped = operation.apply(rows), before.length_of_each(), 0
@@ -43,6 +43,7 @@ def apply(operation: Operation, before: Selection | None, shard: ShardColumns) -
         dropped=before.dropped + dropped,
         found=tuple(sorted(found.union(before.found))),
         missing=tuple(sorted((rows.found.keys() - found).union(before.missing))),
+        splits=rows.splits,
         versions=versions,
     )
 

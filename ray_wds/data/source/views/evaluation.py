@@ -72,9 +72,11 @@ class Evaluation:
         """A split by shard needs only the counts."""
         selections = []
         for url, rows in zip(self._catalog.urls, self._catalog.counts.tolist(), strict=True):
-            splits = (each for each in self._operations if isinstance(each, Split))
-            is_kept = all(split.keeps_shard(url) for split in splits)
-            selections.append(Selection.whole(rows)._replace(items=rows * is_kept))
+            splits = [each for each in self._operations if isinstance(each, Split)]
+            is_kept = all(split.keeps_shard(url, earlier) for earlier, split in enumerate(splits))
+            selections.append(
+                Selection.whole(rows)._replace(items=rows * is_kept, splits=len(splits))
+            )
         return selections
 
     def _probe(self) -> None:

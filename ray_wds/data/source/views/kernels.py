@@ -21,7 +21,7 @@ def missing_as_null(column: pa.Array) -> pa.Array:
     """pandas writes a missing number as NaN."""
     if not pa.types.is_floating(column.type):
         return column
-    column = column.cast(pa.float64())
+    column = column.cast(pa.float32()) if pa.types.is_float16(column.type) else column
     return pc.if_else(pc.is_nan(column), None, column)
 
 
@@ -36,7 +36,7 @@ def compare(name: str, first: Any, second: Any) -> Any:
         return _MISSING
     if _is_number(first) and _is_number(second):  # Arrow refuses some pairs, as of int64 and double
         function = getattr(np, name)
-        return compute(function, [first, second])
+        return compute(function, [_as_stored(first, second), _as_stored(second, first)])
     return pc.call_function(name, [first, second])
 
 
@@ -46,7 +46,8 @@ def is_among(value: Any, choices: list[Any]) -> Any:
     if _is_number(value):
         if not all(isinstance(choice, int | float) for choice in choices):
             raise TypeError("a number is never among texts")
-        return compute(lambda numbers: np.isin(numbers, choices), [value])
+        stored = [_as_stored(pa.scalar(choice), value).as_py() for choice in choices]
+        return compute(lambda numbers: np.isin(numbers, stored), [value])
     if not all(isinstance(choice, str | bytes) for choice in choices):
         raise TypeError("a text is never among numbers")
     found = pc.is_in(value, value_set=pa.array(choices, value.type))
@@ -93,6 +94,12 @@ def compute(function: Callable[..., Any], operands: list[Any]) -> Any:
     if result.ndim == 0:
         return pa.scalar(None if missing else result.item())
     return pa.array(result, mask=np.broadcast_to(missing, result.shape).copy())
+
+
+def _as_stored(value: Any, other: Any) -> Any:
+    """Round a literal as a column of float32 has, or a stored 0.28 would be above 0.28."""
+    is_literal = isinstance(value, pa.Scalar) and pa.types.is_floating(value.type)
+    return value.cast(pa.float32()) if is_literal and other.type == pa.float32() else value
 
 
 def _as_numpy(value: Any) -> np.ndarray:

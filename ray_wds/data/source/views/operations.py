@@ -10,7 +10,8 @@ import cloudpickle
 import numpy as np
 import pyarrow as pa
 
-from ray_wds.base.errors import ConfigError, SampleError, UserError
+from ray_wds.base.errors import ConfigError, SampleError, UserError, shortened
+from ray_wds.base.permutation import derive
 from ray_wds.data.shards.shard import Sample, describe
 from ray_wds.data.source.views.columns import URL, Column, ShardColumns
 from ray_wds.data.source.views.conditions import Condition
@@ -27,8 +28,9 @@ _LONGEST = (1 << 32) - 1
 class Rows:
     """The rows of one shard that are still selected, and what was asked of them."""
 
-    def __init__(self, shard: ShardColumns, numbers: np.ndarray, in_table: bool) -> None:
-        self.shard, self.numbers, self.in_table = shard, numbers, in_table
+    def __init__(self, shard: ShardColumns, before: Selection) -> None:
+        self.shard, self.numbers, self.in_table = shard, before.selected(), before.in_table
+        self.splits = before.splits
         self.found: dict[str, bool] = {}  # for each column or field, whether any row has it
 
     def read(self, columns: Sequence[Column]) -> list[pa.Array]:
@@ -135,21 +137,25 @@ class Split(Operation):
         return str(self)
 
     def apply(self, rows: Rows) -> np.ndarray:
+        earlier, rows.splits = rows.splits, rows.splits + 1
         if self._by == URL:
-            return np.full(len(rows.numbers), self.keeps_shard(rows.shard.url))
+            return np.full(len(rows.numbers), self.keeps_shard(rows.shard.url, earlier))
         with _as_plain_values(self._by):
-            return self._keeps(rows.read([self._by])[0])
+            return self._keeps(rows.read([self._by])[0], earlier)
 
     @property
     def is_by_shard(self) -> bool:
         return self._by == URL
 
-    def keeps_shard(self, url: str) -> bool:
+    def keeps_shard(self, url: str, earlier: int) -> bool:
         """A shard goes by its file name, which stays when the data moves."""
-        return bool(self._keeps(pa.array([file_name(url).encode(errors="surrogateescape")]))[0])
+        return bool(
+            self._keeps(pa.array([file_name(url).encode(errors="surrogateescape")]), earlier)[0]
+        )
 
-    def _keeps(self, values: pa.Array) -> np.ndarray:
-        fractions = (hash_values(values, self._seed) >> np.uint64(11)) / (1 << 53)
+    def _keeps(self, values: pa.Array, earlier: int) -> np.ndarray:
+        """After `earlier` splits the hash is another, or their leftovers would decide this one."""
+        fractions = (hash_values(values, derive(self._seed, earlier)) >> np.uint64(11)) / (1 << 53)
         is_in_share = (fractions < self._share) & values.is_valid().to_numpy(zero_copy_only=False)
         return is_in_share != self._is_rest
 
@@ -169,7 +175,7 @@ class OwnFunction(Operation):
         self._function = function
         self._fields = None if named is None else sorted(field.lower() for field in named)
         self.is_repeatable = cache_key is not None
-        self._name = None if cache_key is None else f"key {cache_key}"
+        self._name = None if cache_key is None else f"key {cache_key} {_code_of(function)}"
 
     def __str__(self) -> str:
         return f"select({self._function_name})"
@@ -254,6 +260,15 @@ class NoSuchColumn(Exception):
     """A shard lacks a column that cannot be done without. Its argument is the column's name."""
 
 
+def _code_of(function: Any) -> str:
+    """Tell apart two functions that were given one `cache_key`. What they call is not seen."""
+    code = getattr(function, "__code__", None)
+    if code is None:
+        return ""
+    constants = [each for each in code.co_consts if isinstance(each, str | bytes | int | float)]
+    return digest(repr((code.co_code, code.co_names, constants)))
+
+
 def _grouping_call(grouping: Grouping | None, length: str) -> str:
     assert grouping is not None
     method = "pack_sequences" if grouping.kind == "pack" else "bucket_by_length"
@@ -261,13 +276,19 @@ def _grouping_call(grouping: Grouping | None, length: str) -> str:
 
 
 def _as_length(value: Any) -> float:
-    """Return a number, or NaN for what is none. A list of tokens stands for its length."""
-    if isinstance(value, list | tuple) or getattr(value, "ndim", 0) == 1:
-        return len(value)
-    try:
-        return float(value)
-    except (TypeError, ValueError):
+    """Return a number, or NaN for a missing one. A list of tokens stands for its length."""
+    if value is None:
         return np.nan
+    is_list = isinstance(value, list | tuple) or getattr(value, "ndim", 0) == 1
+    if is_list and not (len(value) and isinstance(value[0], list | tuple)):
+        return len(value)
+    with contextlib.suppress(TypeError, ValueError):
+        if not is_list and getattr(value, "ndim", 0) == 0:
+            return float(value)
+    raise ConfigError(
+        f"A length must be a number or a flat list, not {shortened(repr(value), 60)}. "
+        'For a text, use a function that counts its tokens, or "size(txt)".'
+    )
 
 
 def _checked_lengths(lengths: np.ndarray, rows: Rows) -> np.ndarray:

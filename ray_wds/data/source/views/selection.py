@@ -30,6 +30,7 @@ class Selection(NamedTuple):
     dropped: int = 0  # for being too long
     found: tuple[str, ...] = ()  # the columns that were asked for, by whether any row had them
     missing: tuple[str, ...] = ()
+    splits: int = 0  # that it has been through
     versions: tuple[str, str] = ("", "")  # of the table, and of the tar if that was read
 
     @classmethod

@@ -132,3 +132,11 @@ def test_a_resampled_loader_and_a_stand_in_stay_within_the_view(tmp_path):
     assert set(flat(loader)) == set(keys(view))
     loader = Loader(view, transform=unreadable(3), on_error="skip")
     assert (next(iter(loader))[0].tolist(), loader.is_stand_in) == ([8], True)
+
+
+@pytest.mark.parametrize(
+    "length", [lambda _: [[1, 2]], lambda _: {"ids": [1]}, lambda _: np.ones((1, 1)), "txt"]
+)
+def test_what_is_no_length_is_shown(tmp_path, length):
+    with pytest.raises(ConfigError, match="A length must be a number or a flat list, not"):
+        len(DataSource(write_scored(tmp_path, [3])).pack_sequences(9, length))

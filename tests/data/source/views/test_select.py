@@ -314,3 +314,30 @@ def test_a_transform_that_returns_none_is_told_about_select(source):
         assert (
             next(iter(Loader(source, 2, transform=lambda _: None, collate_fn=list))) == [None] * 2
         )
+
+
+def test_a_table_that_was_not_copied_and_scores_in_float32(tmp_path):
+    for shard in range(2):
+        write_tar(tmp_path / f"{shard}.tar", [(f"{shard}{n}", {"txt": b""}) for n in range(3)])
+    scores = pa.array([0.1, 0.28, 0.3], pa.float32())
+    pq.write_table(pa.table({"key": ["00", "01", "02"], "score": scores}), tmp_path / "0.parquet")
+    for text, expected in {
+        "score > 0.28": [2],
+        "0.3 >= score": [0, 1, 2],
+        "score in [0.28]": [1],
+    }.items():
+        with pytest.warns(UserWarning, match=r"1 of 2 shards have no score .*1.tar"):
+            assert keys(DataSource(tmp_path).select(text)) == expected
+
+
+def test_a_part_that_is_split_again_gives_its_share_also_from_a_file(tmp_path):
+    rest = DataSource(write_scored(tmp_path, [1000])).split(0.2)[0]
+    rest.save(tmp_path / "rest.view")
+    assert len(rest.split(0.2)[1]) == pytest.approx(0.2 * len(rest), rel=0.2)
+    assert keys(DataSource(tmp_path / "rest.view").split(0.2)[1]) == keys(rest.split(0.2)[1])
+
+
+def test_two_functions_under_one_cache_key(source):
+    one = source.select(lambda sample: sample["cls"] == b"1", cache_key="v1")
+    other = source.select(lambda sample: sample["cls"] != b"1", cache_key="v1")
+    assert (len(one), len(other)) == (12, 48)

@@ -25,6 +25,8 @@ from tests.training.metrics.trackers.kit import (
     wait_for_notice,
 )
 
+pytestmark = pytest.mark.slow
+
 
 def query(folder, sql):
     with sqlite3.connect(folder / "mlflow.db") as database:
