@@ -7,7 +7,12 @@ import pytest
 from ray_wds import ConfigError, TrainConfig
 from ray_wds.cli.main import COMMANDS, main
 from ray_wds.launch.driver.search_space import Dimension, parse_space
-from ray_wds.launch.driver.sweep_checks import check_sweep, default_metric, ranking_mode
+from ray_wds.launch.driver.sweep_checks import (
+    check_sweep,
+    default_metric,
+    first_trial,
+    ranking_mode,
+)
 from ray_wds.training.config.topics import TOPICS
 from tests.support.processes import flags, python
 from tests.support.recipe import HERE
@@ -125,3 +130,11 @@ def test_what_a_sweep_ranks_by(keys, metric, ranking):
     config = TrainConfig(train_shards="x", **keys)
     metric = metric or default_metric(config)
     assert f"{metric} {ranking_mode(config, metric)}" == ranking
+
+
+def test_a_sweep_is_checked_with_its_searched_keys_but_not_its_sizes(images):
+    config = TrainConfig(**images, best_metric="val_ema_acc")
+    space = parse_space(("ema_decay=0.9,0.99", "global_batch_size=1:64"), config)
+    check_sweep(config, space, "val_ema_acc", "asha")
+    checked = first_trial(config, space)
+    assert (checked.ema_decay, checked.global_batch_size) == (0.9, 13)

@@ -18,6 +18,7 @@ from ray_wds.training.metrics.scorer import find_metrics
 from ray_wds.training.preflight import check_metric, check_names
 
 _PBT_KEYS = ("lr", "momentum", "weight_decay", "batch_size", "global_batch_size", "clip_grad")
+_SIZES = ("batch_size", "global_batch_size", "grad_accum_steps", "drop_last")
 _PBT_DICTS = ("model_args", "loss_args", "optimizer_args", "transform_args")
 
 
@@ -31,8 +32,12 @@ def ranking_mode(config: TrainConfig, metric: str) -> str:
 
 
 def first_trial(config: TrainConfig, space: dict[str, Dimension]) -> TrainConfig:
-    """Return a config that a trial could have. Without the searched keys it may be incomplete."""
-    return changed(config, {key: dimension.values[0] for key, dimension in space.items()})
+    """Return a config to check, with the searched keys that others may need, such as ema_decay.
+
+    Sizes are left out: one that does not fit the data fails its trial, and not the sweep.
+    """
+    firsts = {key: dimension.values[0] for key, dimension in space.items() if key not in _SIZES}
+    return changed(config, firsts)
 
 
 def check_sweep(
