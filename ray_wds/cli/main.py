@@ -24,7 +24,8 @@ COMMANDS = {
     "simulate": "Show what each rank would get, beside webdataset's modes.",
     "bench": "Measure the loader on your shards, by stage and worker count.",
 }
-_TRAINING = ("demo", "train", "tune")  # These have work to save on SIGTERM.
+# On SIGTERM, these have work to save or a Ray to shut down.
+_CATCH_SIGTERM = ("demo", "train", "tune", "predict")
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -38,7 +39,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         if command not in COMMANDS:
             raise unknown("command", command, COMMANDS)
-        with sigterm.caught() if command in _TRAINING else contextlib.nullcontext():
+        with sigterm.caught() if command in _CATCH_SIGTERM else contextlib.nullcontext():
             return importlib.import_module(f"ray_wds.cli.{command}").main(rest) or 0
     except sigterm.Preempted:
         return int(sigterm.EXIT_STATUS)

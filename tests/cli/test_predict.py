@@ -1,6 +1,9 @@
 """`ray-wds predict` in its own process. tests/launch/test_recipe.py runs it on several ranks."""
 
 import json
+import os
+import signal
+import time
 from pathlib import Path
 
 import pyarrow.parquet as pq
@@ -82,6 +85,16 @@ def test_bad_input_gets_one_line(run, trained, words, message):
     line = run("predict", *trained, *words, status=1).splitlines()[-1]
     assert line.startswith("error: ")
     assert message in line
+
+
+def preempted(sample):
+    os.kill(os.getpid(), signal.SIGTERM)
+    time.sleep(60)
+
+
+def test_sigterm_leaves_no_table_and_no_draft(run, trained):
+    run("predict", *trained, "--transform", f"{__name__}:preempted", status=143)
+    assert os.listdir() == []
 
 
 def test_a_missing_checkpoint_is_told_before_ray_starts(run, trained):

@@ -8,6 +8,7 @@ from typing import Any
 
 import pyarrow.parquet as pq
 
+from ray_wds.base import sigterm
 from ray_wds.base.errors import ConfigError
 from ray_wds.launch.driver import jobs
 from ray_wds.launch.driver.cluster import cluster_for
@@ -53,7 +54,7 @@ class Prediction:
             return _on_ray(anchored, options)
         if options.address:
             raise ConfigError("address is for Ray. Under torchrun, pass --address None.")
-        with plain_device(self.job_config().use_gpu, options.backend):
+        with sigterm.nothing_to_save(), plain_device(self.job_config().use_gpu, options.backend):
             is_first = not jobs.under_torchrun() or os.environ["RANK"] == "0"
             return anchored.on_this_rank(is_first)
 
@@ -100,7 +101,12 @@ def _on_ray(prediction: Prediction, options: ClusterOptions) -> Summary:
         # Rank 0 sends the summary, since this machine may not see the file that it wrote.
         summaries = Queue(actor_options={"num_cpus": 0})
         function = functools.partial(_worker_function, prediction, summaries)
-        jobs.run_on_workers(function, config, options, workers)
+        try:
+            with sigterm.nothing_to_save():
+                jobs.run_on_workers(function, config, options, workers)
+        except KeyboardInterrupt:  # which is also how a SIGTERM leaves Ray Train
+            sigterm.raise_if_received()
+            raise
         summary: Summary = summaries.get()
     return summary
 
