@@ -9,11 +9,13 @@ OLDEST := .tools/oldest
 demo: .venv/.demo
 	$(BIN)/ray-wds demo
 
+# The tests on Ray share one cluster, which needs the cores to itself.
 test: .venv/.dev
-	$(BIN)/pytest
+	$(BIN)/pytest -n 2 -m "not ray"
+	$(BIN)/pytest -m ray
 
 test-quick: .venv/.dev
-	$(BIN)/pytest -m "not ray"
+	$(BIN)/pytest -n 2 -m "not ray and not slow"
 
 # Each `>=` in pyproject.toml becomes `==`, so a bound that cannot be installed is an error.
 test-oldest: $(OLDEST)/bin/uv
@@ -39,7 +41,7 @@ bench: .venv/.dev .tools/peers
 	.tools/peers/bin/python -m benchmarks.loaders
 
 bench-all: bench
-	$(foreach name,overhead scale costs fetching sweep faults fashion_mnist,$(BIN)/python -m benchmarks.$(name) &&) true
+	$(foreach name,against_release overhead scale costs fetching sweep faults fashion_mnist,$(BIN)/python -m benchmarks.$(name) &&) true
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv

@@ -96,8 +96,8 @@ class SourceView:
         for name, shards in lacking.items():
             first = redact(self._catalog.urls[shards[0]])
             message = (
-                f"{len(shards):,} of {len(selections):,} shards have no {name} in a table or in any "
-                f"sample, so it counts as missing there. The first is {first}."
+                f"{len(shards):,} of {len(selections):,} shards have no {name} in a table or in "
+                f"any sample, so it counts as missing there. The first is {first}."
             )
             warnings.warn(tidy(message), stacklevel=1)
 

@@ -12,7 +12,7 @@ from ray_wds import Loader
 from tests.support.processes import on_ranks
 from tests.support.shards import flat, write_shards
 
-pytestmark = pytest.mark.filterwarnings("ignore")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
 
 
 def number(sample):

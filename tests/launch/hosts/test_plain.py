@@ -1,4 +1,4 @@
-"""A script that torchrun or a scheduler starts may call the loop, and `predict`, again and again."""
+"""A script that torchrun starts may call the loop, and `predict`, again and again."""
 
 import os
 import time
