@@ -3,13 +3,13 @@
 import os
 import zlib
 from collections.abc import Container, Mapping
-from os import pread
+from os import fstat, pread
 from typing import Any
 
 from ray_wds.base.errors import ShardError, listed, printable, shortened
 from ray_wds.base.locks import Handle
 from ray_wds.data.shards.offsets import Offsets
-from ray_wds.data.shards.stamps import FileStamp, Stamp, changed_in_use, file_stamp
+from ray_wds.data.shards.stamps import FileStamp, Stamp, changed_in_use
 
 Sample = dict[str, Any]
 
@@ -48,6 +48,7 @@ class Shard:
         middle = pread(tar.fd, min(_STAMPED_BYTES, size // 2), size // 2)
         self.stamp = Stamp(file, (size, zlib.crc32(middle, offsets.checksum())))
         self.in_place = in_place
+        self._times = file[1:3] if in_place and file else None
 
     def read(self, sample: int, fields: Container[str] | None = None) -> Sample:
         """Read the sample with this number: all its fields, or those among `fields`."""
@@ -72,8 +73,10 @@ class Shard:
 
     def check_untouched(self) -> None:
         """Raise `ChangedInUse` if the samples that were just read may not be those of `offsets`."""
-        if self.in_place and file_stamp(os.fstat(self.tar.fd)) != self.stamp.file:
-            raise changed_in_use(self.name)
+        if self._times is not None:  # this runs for each shard of each batch, so it is kept short
+            status = fstat(self.tar.fd)
+            if (status.st_mtime_ns, status.st_ctime_ns) != self._times:
+                raise changed_in_use(self.name)
 
     def _read_rest(self, key: str, field: str, data: bytes, offset: int, size: int) -> bytes:
         """Network and FUSE file systems may return less than was asked for."""

@@ -64,7 +64,7 @@ class Predictor:
         group = self._group
         steps, total = group.from_first(self._count_steps_and_samples)
         which = "averaged weights" if self._weights == "ema" else "weights"
-        self._say(f"Predicting {total:,} samples with the {which} of {self._origin}.")
+        self._say(f"Predicting with the {which} of {self._origin}. Samples: {total:,}.")
         began = said = time.monotonic()
         done = 0
         with contextlib.closing(self._own_rows(steps)) as own_rows:
