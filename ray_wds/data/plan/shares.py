@@ -12,6 +12,7 @@ from fractions import Fraction
 import numpy as np
 
 _BITS = 64  # after the point
+_BORDER_BITS = 30  # fewer, so that 0.7 of 10 is 7 although the float 0.7 is a little less
 _GOLDEN = 0x9E3779B97F4A7C15  # 0.618..., whose multiples spread most evenly
 
 
@@ -20,7 +21,8 @@ class Shares:
 
     def __init__(self, weights: Sequence[float], global_batch: int, streams: int) -> None:
         sums = list(itertools.accumulate(map(Fraction, weights), initial=Fraction(0)))
-        self._borders = [int((global_batch << _BITS) * each / sums[-1]) for each in sums]
+        borders = (round((global_batch << _BORDER_BITS) * each / sums[-1]) for each in sums)
+        self._borders = [border << (_BITS - _BORDER_BITS) for border in borders]
         self._streams = streams
         self._stride = _GOLDEN * streams
 

@@ -13,6 +13,7 @@ from ray_wds.data.plan.mixture import Ingredient, MixturePlanner
 from ray_wds.data.plan.order import OrderSettings
 from ray_wds.data.plan.planner import Sizes
 from ray_wds.data.plan.schedule import Cursor
+from ray_wds.data.plan.shares import Shares
 from tests.data.plan.test_planners import Listed
 from tests.support.shards import flat, padded, ranks, write_shards
 from tests.support.views import assert_resumes_at_every_position, names, run_epochs, write_scored
@@ -28,6 +29,13 @@ def sources(tmp_path):
 
 def of(name, drawn):
     return [each for each in drawn if each.startswith(name)]
+
+
+@pytest.mark.parametrize("step", [0, 1, 10**9])
+def test_shares_that_are_whole_numbers_are_met_exactly(step):
+    for first in range(1, 100):
+        shares = Shares([first / 100, (100 - first) / 100], global_batch=100, streams=3)
+        assert np.diff(shares.firsts(step)).tolist() == [first, 100 - first]
 
 
 @settings(max_examples=30)
