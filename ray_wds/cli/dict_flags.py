@@ -8,6 +8,7 @@ from typing import Any
 from ray_wds.base.errors import ConfigError
 from ray_wds.base.yaml_values import read_value
 from ray_wds.training.config.dotted import DICT_KEYS, entries_of, spelled, top_key
+from ray_wds.training.config.train_config import SHARD_KEYS
 
 _ENTRIES = re.compile(r"\w[\w.-]*=|\{.*:.*\}$", re.DOTALL)
 
@@ -21,7 +22,8 @@ def take_dict_flags(arguments: list[str]) -> tuple[dict[str, Any], list[str]]:
         word = words.popleft()
         flag, equals, value = word.partition("=")
         key = spelled(flag.removeprefix("--"))
-        if not flag.startswith("--") or top_key(key) not in DICT_KEYS:
+        names_a_source = "." in key and top_key(key) in SHARD_KEYS
+        if not flag.startswith("--") or not (names_a_source or top_key(key) in DICT_KEYS):
             others.append(word)
             continue
         if not equals:
@@ -29,7 +31,7 @@ def take_dict_flags(arguments: list[str]) -> tuple[dict[str, Any], list[str]]:
                 raise _misuse(key, f"{flag} has no value")
             value = words.popleft()
         if key not in DICT_KEYS:
-            entries[key] = read_value(value)
+            entries[key] = value if names_a_source else read_value(value)
             continue
         entries |= _entries_in(key, value)
         while words and _ENTRIES.match(words[0]):
@@ -55,4 +57,6 @@ def _entries_in(key: str, word: str) -> dict[str, Any]:
 
 def _misuse(key: str, problem: str) -> ConfigError:
     flag = "--" + top_key(key).replace("_", "-")
+    if top_key(key) in SHARD_KEYS:
+        return ConfigError(f"{problem}. Write {flag}.NAME SHARDS.")
     return ConfigError(f"{problem}. Write {flag}.NAME VALUE, {flag} NAME=VALUE, or a JSON object.")

@@ -9,6 +9,7 @@ from typing import Annotated, Any, Literal, TypeVar
 
 import tyro
 
+from ray_wds.base.errors import ConfigError
 from ray_wds.cli.dict_flags import take_dict_flags
 from ray_wds.training.config.dotted import DICT_KEYS, top_key
 from ray_wds.training.config.keys import Default
@@ -51,10 +52,15 @@ def parse_with_keys(
     words += [f"--{key}" for key in entries if top_key(key) not in keys]  # for tyro to refuse
     words = _spell_out_switches(words)
     named = {_flag_name(word) for word in words if word.startswith("--")}
+    with_entries = {top_key(key) for key in entries}
+    for name in sorted(with_entries & named):
+        flag = "--" + name.replace("_", "-")
+        raise ConfigError(f"Give {flag} or {flag}.NAME, not both: each source needs a name.")
+    has_shards = "config" in named or "train_shards" in with_entries
     groups = {}
     for topic in TOPICS:
         fields = [field for field in dataclasses.fields(topic) if field.name in keys]
-        flags = [_flag(field, "config" in named, default_hints or {}) for field in fields]
+        flags = [_flag(field, has_shards, default_hints or {}) for field in fields]
         if flags:
             title = str(topic.__doc__).removeprefix("A ").capitalize()
             groups[topic.__name__] = _group(title, _dataclass(flags))
@@ -88,14 +94,14 @@ def _group(title: str, flags: type) -> Any:
     return Annotated[flags, tyro.conf.arg(name=title, help="")]
 
 
-def _flag(key: dataclasses.Field[Any], has_file: bool, default_hints: Mapping[str, str]) -> Any:
+def _flag(key: dataclasses.Field[Any], is_given: bool, default_hints: Mapping[str, str]) -> Any:
     kind, among, text = key.metadata["kind"], key.metadata["among"], key.metadata["help"]
     hint = default_hints.get(key.name)
     if key.name in DICT_KEYS:  # It is here only for --help.
         hint = f"(or --{key.name.replace('_', '-')}.NAME VALUE, or JSON)"
         shown = tyro.conf.arg(metavar="NAME=VALUE ...", help=text, help_behavior_hint=hint)
         return key.name, Annotated[str, shown], ""
-    default = None if key.default is MISSING and has_file else key.default
+    default = None if key.default is MISSING and is_given else key.default
     if isinstance(default, Default):  # tyro would take its class for the flag's type.
         default = float(default)
     kind = Literal[among] if among else kind  # type: ignore[valid-type]

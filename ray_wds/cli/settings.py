@@ -27,6 +27,7 @@ def parse_with_config(
     typed = parse_with_keys(options, command, arguments, FIELDS)
     file = file_settings(typed)
     own = own_options(options, typed, file)
+    searched: list[str] = []
     if hasattr(own, "search"):
         search = own.search
         if "search" not in typed.flags:  # A flag fixes a key that the file would search over.
@@ -35,6 +36,9 @@ def parse_with_config(
         searched = searched_keys(search)
         file = {key: setting for key, setting in file.items() if not _has_rival(key, searched)}
     values = config_values(typed, file, FIELDS)
+    for key in searched:
+        if key.startswith("mix_weights."):  # Every source needs a weight. Trials replace this one.
+            values.setdefault(key, 1.0)
     if not values.get("storage_path"):
         values["storage_path"] = DEFAULT_STORAGE
     if not values.get("name"):

@@ -11,6 +11,7 @@ from ray_wds.base.errors import ConfigError
 from ray_wds.base.scratch import Scratch
 from ray_wds.launch import reporting
 from ray_wds.training.config import TrainConfig
+from ray_wds.training.config.dotted import top_key
 from ray_wds.training.errors import PreemptedError
 
 if TYPE_CHECKING:
@@ -162,16 +163,26 @@ def _check_relative_paths(config: Mapping[str, Any]) -> None:
     """Explain why a relative path, which was right on the driver, is not found on a worker."""
     if not reporting.in_ray_worker():
         return
-    for key in ("train_shards", "val_shards", "resume_from", "init_from"):
-        if not isinstance(config.get(key), str | os.PathLike):
-            continue
-        path = os.fspath(config[key])
+    for key, path in _paths_in(config):
         if _is_missing_relative_path(path):
             raise ConfigError(
                 f"{key} is the relative path {path!r}, but Ray's workers run in another "
                 f"directory ({os.getcwd()}). Make it absolute, as "
                 "TrainConfig(...).to_dict() does."
             )
+
+
+def _paths_in(config: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
+    """Yield each key that names a location, also within a mixture or a list, with the location."""
+    for key, value in config.items():
+        if top_key(str(key)) not in ("train_shards", "val_shards", "resume_from", "init_from"):
+            continue
+        if isinstance(value, Mapping):
+            yield from _paths_in({f"{key}.{name}": shards for name, shards in value.items()})
+            continue
+        for each in value if isinstance(value, list | tuple) else [value]:
+            if isinstance(each, str | os.PathLike):
+                yield key, os.fspath(each)
 
 
 def _is_missing_relative_path(path: str) -> bool:

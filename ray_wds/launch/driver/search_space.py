@@ -70,7 +70,7 @@ def _kind_of(key: str, text: str, config: TrainConfig) -> type:
     if name in DICT_KEYS:
         if name == key or "" in key.split("."):
             raise ConfigError(f"{name} is a dict. Search one of its entries: {name}.NAME=VALUES.")
-        return _kind_of_entry(text, value_at(config, key))
+        return float if name == "mix_weights" else _kind_of_entry(text, value_at(config, key))
     if name != key:
         raise ConfigError(f"{key} reaches into {name}, which is not a dict.")
     kind: type = FIELDS[name].metadata["kind"]

@@ -11,7 +11,7 @@ from ray_wds.base.errors import ConfigError
 from ray_wds.base.seeding import preserved_globals
 from ray_wds.launch.driver.search_space import Dimension
 from ray_wds.training import assembly
-from ray_wds.training.config import TrainConfig
+from ray_wds.training.config import TrainConfig, validates
 from ray_wds.training.config.dotted import changed, top_key
 from ray_wds.training.metrics.best import mode_of
 from ray_wds.training.metrics.scorer import find_metrics
@@ -19,7 +19,7 @@ from ray_wds.training.preflight import check_metric, check_names
 
 _PBT_KEYS = ("lr", "momentum", "weight_decay", "batch_size", "global_batch_size", "clip_grad")
 _SIZES = ("batch_size", "global_batch_size", "grad_accum_steps", "drop_last")
-_PBT_DICTS = ("model_args", "loss_args", "optimizer_args", "transform_args")
+_PBT_DICTS = ("model_args", "loss_args", "optimizer_args", "transform_args", "mix_weights")
 
 
 def default_metric(config: TrainConfig) -> str:
@@ -47,9 +47,10 @@ def check_sweep(
     for key, dimension in space.items():
         for value in dimension.values:
             check_names(changed(first, {key: value}))
-    if metric.startswith("val_") and not first.val_shards and not first.callbacks:
+    if metric.startswith("val_") and not validates(first) and not first.callbacks:
         raise ConfigError(
-            f"Ranking by {metric} needs --val-shards. Without them, pass --metric train_loss."
+            f"Ranking by {metric} needs --val-shards or --val-split. Without either, pass "
+            "--metric train_loss."
         )
     check_metric(first, "metric", metric)
     if scheduler == "pbt":

@@ -20,7 +20,9 @@ class FirstRun:
     """A first run"""
 
     train_shards: DataSource | Shards | Keywords = key(
-        "Pattern, glob, folder, URL, index or view file.", MISSING, check=keys.as_shards
+        "Pattern, glob, folder, URL, index or view file. For a mixture, train_shards.NAME each.",
+        MISSING,
+        check=keys.as_shards,
     )
     val_shards: DataSource | Shards | None = key("Shards to validate on.", check=keys.as_shards)
     model: Named = key(

@@ -11,6 +11,8 @@ from ray_wds.training.config import topics
 from ray_wds.training.config.keys import Default
 from ray_wds.training.config.plain import plain_values
 
+SHARD_KEYS = ("train_shards", "val_shards")  # Each may be a dict of names, and so have entries.
+
 
 @dataclass(frozen=True, kw_only=True)
 class TrainConfig(  # a dataclass lists the fields of its last base first
@@ -102,7 +104,7 @@ def with_changes(values: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[
         name, *path = str(dotted).split(".")
         if name not in kinds:
             raise unknown("config key", name, kinds)
-        if path and kinds[name] is not dict:
+        if path and kinds[name] is not dict and name not in SHARD_KEYS:
             raise ConfigError(f"{dotted} reaches into {name}, which is not a dict.")
         changed[name] = _with_entry(changed.get(name), path, changes[dotted])
     return changed
