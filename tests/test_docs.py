@@ -1,8 +1,11 @@
 """The manual's worked examples give what it says."""
 
+import json
 import re
+import shlex
 from pathlib import Path
 
+import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import torch
@@ -10,11 +13,12 @@ import torchmetrics
 from torch import nn
 
 import ray_wds
-from ray_wds import Loader, train_loop
+from ray_wds import DataSource, Loader, Mix, train_loop
 from tests.support.isolation import ROOT
 from tests.support.processes import on_ranks
 from tests.support.runs import load
-from tests.support.shards import ranks, write_images, write_shards, write_tar
+from tests.support.shards import keys, ranks, write_images, write_shards, write_tar
+from tests.support.views import facts, write_scored
 
 ARCHITECTURE = (ROOT / "docs/architecture.md").read_text()
 
@@ -90,8 +94,8 @@ def test_the_parts_of_your_own_recipe(images, tmp_path):
         tokens = torch.arange(4)
         return {"tokens": tokens, "labels": tokens.where(tokens <= int(sample["cls"]), -100)}
 
-    keys = {"model": lambda: nn.Embedding(4, 4), "transform": padded, "compute_loss": compute_loss}
-    metrics = train_loop(images | keys | {"storage_path": tmp_path, "name": "tokens", "lr": 2})
+    own = {"model": lambda: nn.Embedding(4, 4), "transform": padded, "compute_loss": compute_loss}
+    metrics = train_loop(images | own | {"storage_path": tmp_path, "name": "tokens", "lr": 2})
     logits = load(tmp_path / "tokens")["model"]["weight"]
     losses = nn.functional.cross_entropy(logits, torch.arange(4), reduction="none")
     counts = torch.tensor([23, 15, 7, 0])  # how often each token has a label in validation
@@ -109,3 +113,43 @@ def test_predicting(images, tmp_path, monkeypatch):
     table = pq.read_table("predictions.parquet")
     assert table.num_rows == 7
     assert all(f"`{name}`" in " ".join(columns) for name in table.column_names)
+
+
+@pytest.fixture
+def laion(run):
+    """The shards that the pages on views name. Return the numbers of the good samples."""
+    write_scored("laion", [60] * 4)
+    for path in Path("laion").glob("*.parquet"):
+        table = pq.read_table(path)
+        similarity = pa.array([int(key[1:]) % 4 / 8 for key in table["key"].to_pylist()])
+        pq.write_table(table.append_column("similarity", similarity), path)
+    write_scored("curated", [60], tables=False, first=1000)
+    return [n for n in range(240) if n % 4 == 3 and facts(n)["width"] >= 256]
+
+
+def test_views(laion):
+    left = run_code_of("views.md", DataSource=DataSource, Loader=Loader, Mix=Mix)
+    assert sorted(keys(left["train"] + left["val"])) == laion
+    assert repr(left["train"]).endswith("train.view')")
+    batch = Loader(left["mix"], global_batch_size=10, shuffle=True).peek()
+    assert sorted(batch["__source__"]) == ["curated"] * 3 + ["web"] * 7
+    lengths = [len(row) for batch in left["loader"] for row in batch]
+    assert (max(lengths), sum(lengths)) == (64, sum(len(s["txt"]) for s in left["laion"]))
+
+    def transform(sample):
+        assert json.loads(sample["json"])["width"] >= 256
+        return torch.ones(1), int(sample["cls"])
+
+    small = {"model": lambda: nn.Linear(1, 5), "transform": transform, "batch_size": 10}
+    metrics = train_loop(left["config"] | small | {"loader_workers": 0, "trackers": []})
+    assert metrics["mix_samples_web"] * 3 == metrics["mix_samples_curated"] * 7 > 0
+    assert 0 < metrics["val_samples"] < 15
+
+
+def test_the_commands_for_views(run, laion):
+    page = (ROOT / "docs/commands.md").read_text().replace("\\\n", "")
+    commands = re.findall(r"^ray-wds ((?:select|inspect|simulate) .*\.view.*)", page, re.MULTILINE)
+    printed = [run(*shlex.split(command)) for command in commands]
+    assert sorted(keys(DataSource(["train.view", "val.view"]))) == laion
+    assert "of slots filled" in printed[1]
+    assert re.search(r"web +\d+ +70.0%", printed[-1])

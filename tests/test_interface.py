@@ -56,6 +56,8 @@ PUBLIC = {
 
 CLUSTER = "address wait_for_nodes backend max_failures"
 SHARDS = "cache_dir cache_size"
+WHERE = f"{SHARDS} where fields cache_key"
+MIX = f"{WHERE} mix_weights"
 IMAGES = "preset train image_size image_field label_field"
 FLAGS = {
     "demo": "folder address",
@@ -73,12 +75,15 @@ FLAGS = {
     ),
     "pack": "split root classes_from prefix max_samples max_size shuffle seed",
     "index": f"{SHARDS} output",
-    "inspect": f"{SHARDS} {IMAGES} verify preview",
+    "select": (
+        f"{WHERE} output keys by split split_output split_by seed pack bucket length too_long"
+    ),
+    "inspect": f"{MIX} {IMAGES} verify preview",
     "simulate": (
-        f"{SHARDS} world_size loader_workers batch_size mode partial repeats epochs min_batches "
+        f"{MIX} world_size loader_workers batch_size mode partial repeats epochs min_batches "
         "seed json"
     ),
-    "bench": f"{SHARDS} {IMAGES} transform raw batch_size loader_workers seconds",
+    "bench": f"{MIX} {IMAGES} transform raw batch_size loader_workers seconds",
 }
 SWITCHES = (  # the flags that take no value, and have a --no- form
     "wait_for_nodes sync_bn find_unused_parameters shuffle drop_last resampled train verify "

@@ -17,7 +17,7 @@ class Options(ImageOptions):
     raw: bool = False
     """Only read the samples."""
     batch_size: int = 64
-    """Samples per batch."""
+    """Samples per batch, or groups of a view that has them."""
     loader_workers: tuple[int, ...] = ()
     """Worker counts to try; by default 0, 1, 2, 4 and on, up to the cores."""
     seconds: float = 3
@@ -29,6 +29,7 @@ def main(arguments: list[str]) -> None:
     from ray_wds.base.fork_pool import usable_cores
     from ray_wds.data.loader.loader import Loader
     from ray_wds.tools import profiling
+    from ray_wds.tools.planning import item_name
     from ray_wds.training.config.named import resolve
 
     find_modules_here()
@@ -52,11 +53,12 @@ def main(arguments: list[str]) -> None:
     stages = profiling.time_stages(source, options.batch_size, transform, options.seconds)
     total = sum(stages.values())
     rows = [(stage, micros, f"{micros / total:.0%}") for stage, micros in stages.items()]
-    table(["stage", "µs per sample", "share"], rows)
+    unit = item_name(source)
+    table(["stage", f"µs per {unit}", "share"], rows)
     say()
     powers_of_two = [1 << i for i in range(cores.bit_length())]
     counts = options.loader_workers or sorted({0, *powers_of_two, cores})
     rates = {workers: profiling.throughput(loader(workers), options.seconds) for workers in counts}
-    table(["loader workers", "samples/s"], rates.items())
+    table(["loader workers", f"{unit}s/s"], rates.items())
     say()
     say(profiling.advice(stages, rates))

@@ -9,6 +9,8 @@ from ray_wds.base.values import as_path
 from ray_wds.cli.flags import parse
 from ray_wds.cli.output import say, table
 from ray_wds.cli.shard_options import ImageOptions
+from ray_wds.data.source.data_source import DataSource
+from ray_wds.data.source.mix import Mix
 
 if TYPE_CHECKING:
     from ray_wds.tools.inspection import Survey
@@ -28,11 +30,40 @@ class Options(ImageOptions):
 
 def main(arguments: list[str]) -> int:
     options = parse(Options, "inspect", arguments)
-    from ray_wds.tools.inspection import survey
     from ray_wds.tools.preview import draw_preview
 
     source = options.source()
+    failed = _inspect_mix(source, options) if isinstance(source, Mix) else _inspect(source, options)
+    if options.preview is not None:
+        drawn = draw_preview(source, options.images(), as_path("--preview", options.preview))
+        say(f"Drew {drawn} samples to {options.preview}")
+    return int(failed)
+
+
+def _inspect_mix(mix: Mix, options: Options) -> bool:
+    """Describe each source by itself, since they need not have the same fields."""
+    from ray_wds.tools.planning import item_name
+
+    unit, failed = item_name(mix), False
+    for name, source in mix.sources.items():
+        say(f"Source {name}")
+        failed |= _inspect(source, options)
+        say()
+    if not failed:  # A bad shard has no count.
+        weights = mix.weights
+        rows = [(name, len(each), f"{weights[name]:.1%}") for name, each in mix.sources.items()]
+        table(["source", f"{unit}s", "share of a batch"], rows)
+    return failed
+
+
+def _inspect(source: DataSource, options: Options) -> bool:
+    """Describe a source, and return whether it has failed."""
+    from ray_wds.tools.inspection import survey
+    from ray_wds.tools.view_counts import count_view
+
     found = survey(source, options.label_field, options.verify)
+    if not source.view.is_whole:
+        say(f"Selected: {count_view(source)}")
     if found.counts:
         _show(found)
     incomplete = found.incomplete()
@@ -55,10 +86,7 @@ def main(arguments: list[str]) -> int:
         say("Mend or remove these samples. Training with --on-error skip passes over bad ones.")
     elif options.verify and not failed:
         say("Every sample decodes.")
-    if options.preview is not None:
-        drawn = draw_preview(source, options.images(), as_path("--preview", options.preview))
-        say(f"Drew {drawn} samples to {options.preview}")
-    return int(failed)
+    return failed
 
 
 def _show(found: "Survey") -> None:

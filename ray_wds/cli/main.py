@@ -20,6 +20,7 @@ COMMANDS = {
     "predict": "Write a trained model's predictions for shards, and score them.",
     "pack": "Write shuffled shards from an image folder or a torchvision data set.",
     "index": "Write the shards' counts to a file, so that no one has to scan them.",
+    "select": "Filter, split or pack samples, and write that view to a file.",
     "inspect": "Show what shards hold, and find what is bad.",
     "simulate": "Show what each rank would get, beside webdataset's modes.",
     "bench": "Measure the loader on your shards, by stage and worker count.",

@@ -1,11 +1,16 @@
-"""The flags of every command that reads shards, and of those that read them as images."""
+"""The flags of the commands that read shards: which ones, which samples, and as what images."""
 
 from dataclasses import dataclass
 from typing import Any, Literal
 
 from tyro.conf import Positional
 
+from ray_wds.base.errors import ConfigError
+from ray_wds.cli.flags import find_modules_here
+from ray_wds.cli.shard_words import named_shards, named_weights
 from ray_wds.data.source.data_source import DataSource
+from ray_wds.data.source.mix import Mix
+from ray_wds.training.config.named import is_name, resolve
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,7 +29,69 @@ class ShardOptions:
 
 
 @dataclass(frozen=True, kw_only=True)
-class ImageOptions(ShardOptions):
+class WhereOptions(ShardOptions):
+    """Which shards to read, and which of their samples."""
+
+    shards: Positional[tuple[str, ...]]
+    """Patterns, globs, folders, URLs, an index or .view files."""
+    where: str | None = None
+    """A condition such as 'width >= 256', or module:function of the raw sample."""
+    fields: tuple[str, ...] = ()
+    """The only fields that a module:function needs."""
+    cache_key: str | None = None
+    """Lets the cache keep a module:function's results. Change it with the function."""
+
+    def may_be_functions(self) -> dict[str, str | None]:
+        """Return the flags that --fields and --cache-key are for, with their values."""
+        return {"--where": self.where}
+
+    def selected(self, source: DataSource) -> DataSource:
+        flags = self.may_be_functions()
+        if (self.fields or self.cache_key is not None) and not any(map(is_name, flags.values())):
+            raise ConfigError(
+                f"--fields and --cache-key are for a module:function in {' or '.join(flags)}. "
+                "Leave them out: columns need neither."
+            )
+        if self.where is None:
+            return source
+        where, keywords = self.column_or_function("--where", self.where)
+        return source.select(where, **keywords)
+
+    def column_or_function(self, flag: str, text: str) -> tuple[Any, dict[str, Any]]:
+        """Return the text, or the function that it names, and the keywords that go with it."""
+        if not is_name(text):
+            return text, {}
+        find_modules_here()
+        # The cache tells functions apart only by their bare names, which two modules may share.
+        cache_key = None if self.cache_key is None else f"{text} {self.cache_key}"
+        return resolve(flag, text), {"fields": self.fields or None, "cache_key": cache_key}
+
+
+@dataclass(frozen=True, kw_only=True)
+class MixOptions(WhereOptions):
+    """Which samples to read, of one source or of a mixture."""
+
+    shards: Positional[tuple[str, ...]]
+    """Patterns, globs, folders, URLs, an index or .view files; NAME=SHARDS for a mixture."""
+    mix_weights: tuple[str, ...] = ()
+    """NAME=WEIGHT for each source of a mixture; by default their sizes."""
+
+    def source(self, counts: bool = True) -> DataSource:
+        named = named_shards(self.shards)
+        if named:
+            mix = Mix(named, named_weights(self.mix_weights) or None)
+            options = {"cache_dir": self.cache_dir, "cache_size": self.cache_size, "counts": counts}
+            return self.selected(mix.with_options(**options))
+        if self.mix_weights:
+            raise ConfigError(
+                "--mix-weights needs a mixture. Write NAME=SHARDS for each source, with a NAME= "
+                "that no file here begins with."
+            )
+        return self.selected(super().source(counts))
+
+
+@dataclass(frozen=True, kw_only=True)
+class ImageOptions(MixOptions):
     """Which shards to read, and how to make images and labels of them."""
 
     preset: Literal["imagenet", "cifar", "plain"] = "imagenet"

@@ -5,15 +5,17 @@ import json
 from dataclasses import dataclass
 from typing import Literal
 
+from ray_wds.base.errors import ConfigError
 from ray_wds.cli.flags import parse
 from ray_wds.cli.output import say, table
-from ray_wds.cli.shard_options import ShardOptions
+from ray_wds.cli.shard_options import MixOptions
+from ray_wds.data.source.mix import Mix
 
 _TITLES = {"ours": "ray_wds", "split": "webdataset, split", "resampled": "webdataset, resampled"}
 
 
 @dataclass(frozen=True, kw_only=True)
-class Options(ShardOptions):
+class Options(MixOptions):
     """Show what each rank would get, beside webdataset's modes. It needs no cluster."""
 
     world_size: int = 1
@@ -21,7 +23,7 @@ class Options(ShardOptions):
     loader_workers: int = 0
     """Loader processes per rank."""
     batch_size: int = 64
-    """Samples per rank and step."""
+    """Samples per rank and step, or groups of a view that has them."""
     mode: Literal["ours", "split", "resampled"] = "ours"
     """The mode that decides the exit status."""
     partial: bool = True
@@ -40,30 +42,50 @@ class Options(ShardOptions):
 
 def main(arguments: list[str]) -> int:
     options = parse(Options, "simulate", arguments)
+    from ray_wds.tools.planning import item_name
     from ray_wds.tools.simulation import MODES, Scenario, simulate
 
     source = options.source()
+    is_mixture = isinstance(source, Mix)
+    if is_mixture and (options.mode != "ours" or options.repeats != 1):
+        raise ConfigError(
+            "A mixture is simulated only in our order. Leave out --mode and --repeats, or "
+            "simulate one of its sources."
+        )
+    unit = item_name(source)
     scenario = Scenario(
         **{key.name: getattr(options, key.name) for key in dataclasses.fields(Scenario)}
     )
-    results = {mode: simulate(source, scenario, mode) for mode in MODES}
+    shown = ("ours",) if is_mixture else MODES
+    results = {mode: simulate(source, scenario, mode) for mode in shown}
     failed = any(epoch.problems for epoch in results[options.mode])
     if options.json:
         modes = {mode: list(map(dataclasses.asdict, epochs)) for mode, epochs in results.items()}
         report = {"samples": len(source), "mode": options.mode, "ok": not failed, "modes": modes}
-        say(json.dumps(report))
+        say(json.dumps(report | {"unit": unit}))
         return int(failed)
-    say(f"{len(source):,} samples in {len(source.catalog.urls):,} shards")
+    say(f"{len(source):,} {unit}s in {len(source.catalog.urls):,} shards")
     for mode, epochs in results.items():
         for number, epoch in enumerate(epochs):
             say()
             say(_TITLES[mode] + (f", epoch {number}" if len(epochs) > 1 else ""))
             rows = [(rank, *dataclasses.astuple(share)) for rank, share in enumerate(epoch.ranks)]
-            table(["rank", "batches", "samples", "shards opened"], rows)
+            table(["rank", "batches", f"{unit}s", "shards opened"], rows)
+            if isinstance(source, Mix):
+                _show_sources(source, epoch.sources, unit)
             say(
-                f"{epoch.missed:,} samples missed ({epoch.missed / len(source):.0%}), "
+                f"{epoch.missed:,} {unit}s missed ({epoch.missed / len(source):.0%}), "
                 f"{epoch.repeated:,} repeated; a batch draws on {epoch.shards_per_batch:.1f} shards"
             )
             for problem in epoch.problems:
                 say(f"FAILS: {problem}")
     return int(failed)
+
+
+def _show_sources(mix: Mix, drawn: dict[str, int], unit: str) -> None:
+    total = sum(drawn.values())
+    rows = [
+        (name, count, f"{count / total:.1%}", count / max(1, len(mix.sources[name])))
+        for name, count in drawn.items()
+    ]
+    table(["source", f"{unit}s", "share", "passes"], rows)

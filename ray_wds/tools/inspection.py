@@ -2,6 +2,7 @@
 
 import contextlib
 from collections import Counter
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 
@@ -23,7 +24,7 @@ class Survey:
     """What was found in one shard, or in several together."""
 
     counts: list[int] = field(default_factory=list)  # of each readable shard
-    sizes: list[int] = field(default_factory=list)
+    sizes: list[int] = field(default_factory=list)  # of the tar, or of the members selected
     field_counts: Counter[str] = field(default_factory=Counter)
     field_bytes: Counter[str] = field(default_factory=Counter)
     examples: dict[frozenset[str], list[str]] = field(default_factory=dict)
@@ -77,26 +78,37 @@ class Survey:
 
 
 def survey(source: DataSource, label_field: str, verify: bool) -> Survey:
-    """Go through every shard, past any that is bad. Only `verify` reads more than the labels."""
-    catalog, whole = source.catalog.parts[0], Survey()
-    catalog.check_present()
+    """Go through the source's samples, past any bad shard.
+
+    Only `verify` reads more than the labels. A shard that a view takes nothing from is not opened.
+    """
+    catalog, view, whole = source.catalog, source.view, Survey()
+    for each in catalog.parts:
+        each.check_present()
+    shards = range(len(catalog.urls)) if view.is_whole else view.counts.nonzero()[0].tolist()
 
     def survey_one(shard: int) -> Survey:
         try:
-            summarize(catalog.storage, catalog.urls[shard])  # so that counting need not read it
+            selected = None
+            if view.is_whole:
+                summarize(catalog.storage, catalog.urls[shard])  # so that counting need not read it
+            else:
+                selected = view.prepare(shard).selected().tolist()
             with catalog.open(shard) as opened:
-                return _survey_shard(opened, label_field, verify)
+                return _survey_shard(opened, selected, label_field, verify)
         except ShardError as error:
             return Survey(bad_shards=[str(error)])
 
     pool = ThreadPoolExecutor(usable_cores() if verify or catalog.is_fetched else 1)
     try:
-        for part in pool.map(survey_one, range(len(catalog.urls))):
+        for part in pool.map(survey_one, shards):
             whole.add(part)
     finally:
         pool.shutdown(cancel_futures=True)
-    if len(whole.counts) == len(catalog.urls):
-        whole.bad_shards += _wrong_counts(catalog, whole.counts)
+    if view.is_whole and len(whole.counts) == len(catalog.urls):
+        found = iter(whole.counts)
+        for each in catalog.parts:
+            whole.bad_shards += _wrong_counts(each, [next(found) for _ in each.urls])
     return whole
 
 
@@ -108,10 +120,13 @@ def _wrong_counts(catalog: Catalog, found: list[int]) -> list[str]:
     return [str(catalog.wrong_count(i, real)) for i, (real, said) in pairs if real != said]
 
 
-def _survey_shard(shard: Shard, label_field: str, verify: bool) -> Survey:
-    part = Survey([shard.summary.samples], [shard.summary.tar_bytes])
+def _survey_shard(
+    shard: Shard, selected: Sequence[int] | None, label_field: str, verify: bool
+) -> Survey:
+    numbers = range(shard.summary.samples) if selected is None else selected
+    part = Survey([len(numbers)])
     previous = None
-    for number in range(shard.summary.samples):
+    for number in numbers:
         _, fields, extents = shard.offsets.look_up(number)
         part.field_counts.update(fields)
         part.field_bytes.update(dict(zip(fields, extents[1::2], strict=True)))
@@ -130,6 +145,7 @@ def _survey_shard(shard: Shard, label_field: str, verify: bool) -> Survey:
             part.labels[label] += 1
             part.same_as_previous += label == previous
             previous = label
+    part.sizes.append(shard.summary.tar_bytes if selected is None else part.field_bytes.total())
     return part
 
 

@@ -19,7 +19,10 @@ def draw_preview(source: DataSource, images: ImageClassification, path: str) -> 
     tiles, failure = [], None
     loader = Loader(source, 2 * _COLUMNS * _ROWS, shuffle=True, collate_fn=list, world_size=1)
     stages = images.stages
-    for index, sample in enumerate(loader.peek()):
+    samples = loader.peek()
+    if source.view.is_grouped:
+        samples = [sample for group in samples for sample in group][: 2 * _COLUMNS * _ROWS]
+    for index, sample in enumerate(samples):
         try:
             batch, errors = stages.augment([stages.decode(sample)], [derive(index)])
             if errors:

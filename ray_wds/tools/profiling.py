@@ -1,5 +1,6 @@
 """Times the loader on real shards: each stage in one process, and the whole by worker count."""
 
+import functools
 import itertools
 import time
 from collections.abc import Callable
@@ -8,11 +9,12 @@ from typing import Any
 from ray_wds.data.loader.loader import Loader
 from ray_wds.data.loader.options import LoaderOptions
 from ray_wds.data.loader.reader import Reader
-from ray_wds.data.plan.exact import ExactPlanner
+from ray_wds.data.loader.resolving import resolved
 from ray_wds.data.plan.planner import Step
 from ray_wds.data.plan.schedule import Cursor
 from ray_wds.data.samples.batching import Batcher, Transform
 from ray_wds.data.source.data_source import DataSource
+from ray_wds.tools.planning import planner_for
 
 _REMEDIES = {
     "plan": "Larger batches spread that cost.",
@@ -25,11 +27,12 @@ _REMEDIES = {
 def time_stages(
     source: DataSource, batch_size: int, transform: Transform | None, seconds: float
 ) -> dict[str, float]:
-    """Return each stage's wall microseconds per sample, with nothing running ahead."""
+    """Return each stage's wall microseconds per sample or group, with nothing running ahead."""
     options = LoaderOptions(batch_size=batch_size, shuffle=True)
-    planner = ExactPlanner(source.view, options.sizes(), options.order(source, world_size=1))
+    planner = planner_for(source, options, world_size=1)
     steps = planner.steps(Cursor(0, 0, 0), 0, 1, look_ahead=source.catalog.is_fetched)
-    reader, batcher = Reader(source.catalog, shuffled=True), Batcher(transform)
+    reader = Reader(source.catalog, shuffled=True)
+    batcher = Batcher(transform, grouped=source.view.is_grouped)
     spent = dict.fromkeys(_REMEDIES, 0.0)
 
     def timed(stage: str, call: Callable[..., Any], *arguments: Any) -> Any:
@@ -40,21 +43,23 @@ def time_stages(
 
     # A first batch pays for imports, and refuses a cache that is too small.
     Loader(source, batch_size, shuffle=True, transform=transform, world_size=1).peek()
-    samples, deadline = 0, time.perf_counter() + seconds
-    while not samples or time.perf_counter() < deadline:
-        step: Step | None = timed("plan", next, steps, None)
-        if step is None:
+    items, deadline = 0, time.perf_counter() + seconds
+    while not items or time.perf_counter() < deadline:
+        planned: Step | None = timed("plan", next, steps, None)
+        if planned is None:
             break
+        step = timed("fetch and read", resolved, planned, source.view)  # It may fetch a table.
         raw = timed("fetch and read", reader.read, step.shards, step.samples, {})
-        collated = timed("transform and collate", batcher.make, raw, step.seeds, step.collate_seed)
+        make = functools.partial(batcher.make, groups=step.groups)
+        collated = timed("transform and collate", make, raw, step.seeds, step.collate_seed)
         timed("finish", batcher.finish, collated.batches[0])
-        samples += len(raw)
+        items += len(planned.samples)
     reader.close()
-    return {stage: 1e6 * total / samples for stage, total in spent.items()}
+    return {stage: 1e6 * total / items for stage, total in spent.items()}
 
 
 def throughput(loader: Loader, seconds: float) -> float:
-    """Return samples per second, over epochs if need be, after the first batch."""
+    """Return samples or groups per second, over epochs if need be, after the first batch."""
     batches = itertools.chain.from_iterable(itertools.repeat(loader))
     next(batches)
     samples, start = 0, time.perf_counter()

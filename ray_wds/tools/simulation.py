@@ -10,11 +10,12 @@ import numpy as np
 from ray_wds.base.environment import environment
 from ray_wds.base.values import as_count
 from ray_wds.data.loader.options import LoaderOptions
-from ray_wds.data.plan.exact import ExactPlanner
 from ray_wds.data.source.data_source import DataSource
+from ray_wds.data.source.mix import Mix
+from ray_wds.tools.planning import planner_for
 
 MODES = ("ours", "split", "resampled")
-Batch = tuple[list[int], list[int]]  # each sample's shard, and its number there
+Batch = tuple[list[int], list[int]]  # each item's shard, and its number among that shard's items
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -54,22 +55,28 @@ class Epoch:
     repeated: int  # deliveries beyond each sample's first
     shards_per_batch: float
     problems: list[str]
+    sources: dict[str, int]  # for a mixture, the items drawn from each
 
 
 def simulate(source: DataSource, scenario: Scenario, mode: str) -> list[Epoch]:
-    """Return each epoch's outcome. Only the shards' counts are read."""
-    counts = source.catalog.counts
+    """Return each epoch's outcome. It needs only how many items each shard has.
+
+    An item is a sample that the source selects, or a group of them.
+    """
+    counts = source.view.counts
     starts = np.cumsum(counts) - counts
     batches_of = _ours if mode == "ours" else _webdataset
     epochs = []
     for epoch in range(scenario.epochs):
         seen = np.zeros(len(source), bool)
+        drawn = np.zeros(len(counts), np.int64)  # from each shard
         ranks, shards_in_batches = [], 0
         for rank in range(scenario.world_size):
             opened: set[int] = set()
             batches = samples = 0
             for shards, numbers in batches_of(source, scenario, mode, epoch, rank, opened):
                 seen[starts[shards] + numbers] = True
+                np.add.at(drawn, shards, 1)
                 batches += 1
                 samples += len(shards)
                 shards_in_batches += len(set(shards))
@@ -77,10 +84,17 @@ def simulate(source: DataSource, scenario: Scenario, mode: str) -> list[Epoch]:
         distinct, steps = int(seen.sum()), [rank.batches for rank in ranks]
         repeated = sum(rank.samples for rank in ranks) - distinct
         mixing = shards_in_batches / max(1, sum(steps))
-        epochs.append(
-            Epoch(ranks, len(seen) - distinct, repeated, mixing, _problems(steps, scenario))
-        )
+        problems, sources = _problems(steps, scenario), _by_source(source, drawn)
+        epochs.append(Epoch(ranks, len(seen) - distinct, repeated, mixing, problems, sources))
     return epochs
+
+
+def _by_source(source: DataSource, drawn: np.ndarray) -> dict[str, int]:
+    if not isinstance(source, Mix):
+        return {}
+    ends = np.cumsum([len(each.catalog.urls) for each in source.sources.values()])
+    totals = [int(of_shards.sum()) for of_shards in np.split(drawn, ends[:-1])]
+    return dict(zip(source.sources, totals, strict=True))
 
 
 def _problems(steps: list[int], scenario: Scenario) -> list[str]:
@@ -103,7 +117,7 @@ def _ours(
         drop_last=not scenario.partial,
     )
     world_size = scenario.world_size
-    planner = ExactPlanner(source.view, options.sizes(), options.order(source, world_size))
+    planner = planner_for(source, options, world_size)
     start = planner.schedule(world_size).epoch_start(epoch)
     for step in planner.steps(start, rank, world_size, look_ahead=False):
         opened.update(step.shards)
@@ -116,7 +130,7 @@ def _webdataset(
     """Run webdataset's own stages. Only the one that would read a tar is ours."""
     import webdataset as wds
 
-    counts, workers = source.catalog.counts.tolist(), max(1, scenario.loader_workers)
+    counts, workers = source.view.counts.tolist(), max(1, scenario.loader_workers)
     names, seed = [str(shard) for shard in range(len(counts))], scenario.seed + epoch
 
     even_steps = max(1, len(source) // (scenario.batch_size * scenario.world_size))

@@ -1,0 +1,133 @@
+"""`ray-wds select`."""
+
+import os
+import tempfile
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from ray_wds.base.errors import ConfigError
+from ray_wds.cli.flags import parse
+from ray_wds.cli.output import say
+from ray_wds.cli.shard_options import WhereOptions
+from ray_wds.cli.shard_words import named_shards
+from ray_wds.data.source.data_source import DataSource
+
+# Each of these flags needs one of the flags listed for it.
+_NEEDS = {
+    "by": ("keys",),
+    "split": ("split_output",),
+    "split_output": ("split",),
+    "split_by": ("split",),
+    "seed": ("split",),
+    "pack": ("length",),
+    "bucket": ("length",),
+    "length": ("pack", "bucket"),
+    "too_long": ("pack", "bucket"),
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options(WhereOptions):
+    """Select, split and group samples, and write the view to a file that stands for the shards."""
+
+    output: str
+    """The .view file to write."""
+    keys: str | None = None
+    """Keep the samples that this .txt, .npy or .parquet file lists."""
+    by: str | None = None
+    """The column that --keys are from; by default __key__."""
+    split: float | None = None
+    """The share to hold out, such as 0.05."""
+    split_output: str | None = None
+    """The .view file for the share that is held out."""
+    split_by: str | None = None
+    """The column whose equal values stay together in a split; by default __key__."""
+    seed: int | None = None
+    """Decides the split; by default 0."""
+    pack: int | None = None
+    """Make groups whose lengths add up to this at most."""
+    bucket: int | None = None
+    """Make groups of like length, whose count x longest is this at most."""
+    length: str | None = None
+    """A sample's length: a column such as json.tokens or size(txt), or module:function."""
+    too_long: Literal["raise", "alone", "drop"] | None = None
+    """What becomes of a sample over the budget; by default raise."""
+
+    def may_be_functions(self) -> dict[str, str | None]:
+        return super().may_be_functions() | {"--length": self.length}
+
+
+def main(arguments: list[str]) -> None:
+    options = parse(Options, "select", arguments)
+    from ray_wds.tools.view_counts import count_view
+
+    _check_flags(options)
+    views = _views(options)
+    _check_outputs(views)
+    for _, view in views:
+        len(view)  # This refuses an empty one before either file is written.
+    for path, view in views:
+        view.save(path)
+        say(f"Wrote {path}: {count_view(view)}")
+
+
+def _check_flags(options: Options) -> None:
+    for name, others in _NEEDS.items():
+        is_alone = all(getattr(options, other) is None for other in others)
+        if is_alone and getattr(options, name) is not None:
+            needed = " or ".join(map(_flag, others))
+            raise ConfigError(f"{_flag(name)} needs {needed}. Give both, or neither.")
+    if options.pack is not None and options.bucket is not None:
+        raise ConfigError("Give --pack or --bucket, not both.")
+    if named_shards(options.shards):
+        raise ConfigError("A mixture has no file. Select from each source, and mix the files.")
+
+
+def _views(options: Options) -> list[tuple[str, DataSource]]:
+    """Return each file with its view. Nothing is computed yet."""
+    source = options.source()
+    if options.keys is not None:
+        source = source.select(keys=options.keys, by=options.by)
+    source = options.selected(source)
+    views = [(options.output, source)]
+    if options.split is not None and options.split_output is not None:
+        by = "__key__" if options.split_by is None else options.split_by
+        rest, share = source.split(options.split, options.seed or 0, by)
+        views = [(options.output, rest), (options.split_output, share)]
+    return [(path, _grouped(view, options)) for path, view in views]
+
+
+def _grouped(source: DataSource, options: Options) -> DataSource:
+    if options.length is None:
+        return source
+    length, keywords = options.column_or_function("--length", options.length)
+    budget: Any = options.bucket if options.pack is None else options.pack
+    group = source.bucket_by_length if options.pack is None else source.pack_sequences
+    return group(budget, length, too_long=options.too_long or "raise", **keywords)
+
+
+def _check_outputs(views: list[tuple[str, DataSource]]) -> None:
+    from ray_wds.data.source.views import view_file
+
+    targets = [view_file.checked_target(path) for path, _ in views]
+    if len(set(map(os.path.realpath, targets))) < len(targets):
+        raise ConfigError(f"--output and --split-output are both {targets[0]}. Name two files.")
+    for target, (_, view) in zip(targets, views, strict=True):
+        _check_writable(target)
+        view_file.stored_names(target, view.catalog.urls)
+
+
+def _check_writable(path: str) -> None:
+    if os.path.isdir(path):
+        raise ConfigError(f"Cannot write {path}: it is a folder. Name a file.")
+    folder = os.path.dirname(path)
+    while not os.path.lexists(folder):
+        folder = os.path.dirname(folder)
+    try:
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        raise ConfigError(f"Cannot write {path}: {error.strerror}. Name another place.") from None
+
+
+def _flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
