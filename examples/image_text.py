@@ -1,6 +1,8 @@
 """A small contrastive image-text model in a loop of your own, which resumes in mid-epoch.
 
-python examples/image_text.py SHARDS    # samples with jpg and txt; under torchrun too
+python examples/image_text.py WEB_SHARDS CURATED_SHARDS    # under torchrun too
+
+Samples have jpg and txt. The web's are as img2dataset writes them, with a `similarity` column.
 """
 
 import os
@@ -12,7 +14,7 @@ import torch.distributed as dist
 from torch import nn
 from torchvision.transforms import v2
 
-from ray_wds import Loader, build_model, decode
+from ray_wds import DataSource, Loader, Mix, build_model, decode
 
 WORDS, CAPTION_LENGTH, WIDTH = 4096, 16, 64
 AUGMENT = v2.Compose([v2.RandomResizedCrop(32), v2.ToImage(), v2.ToDtype(torch.float32, True)])
@@ -37,10 +39,27 @@ class Contrastive(nn.Module):
         return nn.functional.cross_entropy(scores, torch.arange(len(scores)))
 
 
-def main(shards: str, epochs: int = 10, path: str = "image_text.pt") -> list[float]:
+def sources(web: str, curated: str) -> tuple[Mix, DataSource]:
+    """Return the mixture to train on, and the samples held out. No tar is rewritten."""
+    good = DataSource(web).select("similarity > 0.28")  # This reads only the Parquet tables.
+    mix = Mix({"web": good, "curated": curated}, weights={"web": 0.7, "curated": 0.3})
+    train, held_out = mix.split(0.05)
+    return train, held_out.unmixed()
+
+
+@torch.no_grad()
+def validate(model: nn.Module, held_out: DataSource) -> float:
+    loader = Loader(held_out, 32, transform=transform, on_error="skip", rank=0, world_size=1)
+    model.eval()
+    losses = [(model(*batch).item(), loader.batch_info.samples) for batch in loader]
+    return sum(loss * samples for loss, samples in losses) / sum(samples for _, samples in losses)
+
+
+def main(web: str, curated: str, epochs: int = 10, path: str = "image_text.pt") -> list[float]:
+    train, held_out = sources(web, curated)
     model = Contrastive()
     optimizer = torch.optim.AdamW(model.parameters(), 1e-3)
-    loader = Loader(shards, 32, shuffle=True, transform=transform, num_workers=2, on_error="skip")
+    loader = Loader(train, 32, shuffle=True, transform=transform, num_workers=2, on_error="skip")
     parts = {"model": model, "optimizer": optimizer, "loader": loader}
     if os.path.exists(path):
         for name, state in torch.load(path, weights_only=True).items():
@@ -58,10 +77,13 @@ def main(shards: str, epochs: int = 10, path: str = "image_text.pt") -> list[flo
             if loader.rank == 0 and (step % 100 == 0 or loader.state_dict()["step"] == 0):
                 torch.save({name: part.state_dict() for name, part in parts.items()}, f"{path}.new")
                 os.replace(f"{path}.new", path)
+    if loader.rank == 0:
+        print(f"held-out loss: {validate(model, held_out):.3f}")
+        print("samples drawn:", {name: drawn.samples for name, drawn in loader.drawn.items()})
     return losses
 
 
 if __name__ == "__main__":
     if "WORLD_SIZE" in os.environ:
         dist.init_process_group("gloo")
-    print("last losses:", main(sys.argv[1])[-3:])
+    print("last losses:", main(sys.argv[1], sys.argv[2])[-3:])

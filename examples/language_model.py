@@ -1,8 +1,8 @@
-"""Fine-tunes a Hugging Face language model, with dict batches and a loss per token.
+"""Fine-tunes a Hugging Face language model, on packed sequences, with a loss per token.
 
 python examples/language_model.py TRAIN_SHARDS VAL_SHARDS    # samples with txt; under torchrun too
 
-It needs `transformers`, and downloads the model from Hugging Face.
+It needs `transformers` 5, and downloads the model from Hugging Face.
 """
 
 import functools
@@ -14,9 +14,10 @@ from torch.nn.functional import cross_entropy
 from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from ray_wds import train_loop
+from ray_wds import DataSource, train_loop
 
-PADDING = -100  # the label that cross_entropy ignores
+IGNORED = -100  # the label that cross_entropy ignores
+ROW_LENGTH = 256  # tokens
 
 
 def load_model(name: str) -> torch.nn.Module:
@@ -28,22 +29,32 @@ def load_tokenizer(name: str):
     return AutoTokenizer.from_pretrained(name)
 
 
-def tokenize(sample: dict, name: str, max_length: int) -> torch.Tensor:
+def tokenize(sample: dict, name: str) -> torch.Tensor:
     tokenizer = load_tokenizer(name)
     tokens = tokenizer.encode(sample["txt"].decode(), add_special_tokens=False)
-    return torch.tensor([*tokens, tokenizer.eos_token_id][:max_length])
+    return torch.tensor([*tokens, tokenizer.eos_token_id][:ROW_LENGTH])
 
 
-def pad(texts: list[torch.Tensor]) -> dict:
-    labels = pad_sequence(texts, batch_first=True, padding_value=PADDING)
-    return {"input_ids": labels.clamp(min=0), "attention_mask": labels != PADDING, "labels": labels}
+def packed(shards: str, name: str) -> DataSource:
+    """Group the texts into rows. Their lengths are found once, and the cache keeps them."""
+    length = functools.partial(tokenize, name=name)
+    return DataSource(shards).pack_sequences(ROW_LENGTH, length, fields=["txt"], cache_key=name)
+
+
+def join(groups: list[list[torch.Tensor]]) -> dict:
+    """Make a row of each group. The model keeps texts apart where the positions restart at 0."""
+    rows = [torch.cat(texts) for texts in groups]
+    counted = [torch.cat([torch.arange(len(text)) for text in texts]) for texts in groups]
+    tokens, positions = (pad_sequence(each, batch_first=True) for each in (rows, counted))
+    labels = tokens.masked_fill(positions == 0, IGNORED)  # a text's first token, and the padding
+    return {"input_ids": tokens, "position_ids": positions, "labels": labels}
 
 
 def next_token_loss(model: torch.nn.Module, batch: dict) -> dict:
     """With `count`, every token weighs the same, however texts fall on ranks and passes."""
-    output = model(input_ids=batch["input_ids"], attention_mask=batch["attention_mask"])
+    output = model(batch["input_ids"], position_ids=batch["position_ids"], use_cache=False)
     logits, labels = output.logits[:, :-1].flatten(0, 1), batch["labels"][:, 1:].flatten()
-    count = (labels != PADDING).sum()
+    count = (labels != IGNORED).sum()
     acc = (logits.argmax(1) == labels).sum() / count
     return {"loss": cross_entropy(logits, labels), "count": count, "acc": acc}
 
@@ -52,15 +63,15 @@ def main(
     train_shards: str, val_shards: str, name: str = "distilbert/distilgpt2", **changes
 ) -> dict:
     config = {
-        "train_shards": train_shards,
-        "val_shards": val_shards,
+        "train_shards": packed(train_shards, name),
+        "val_shards": packed(val_shards, name),
         "model": load_model,
         "model_args": {"name": name},
         "transform": tokenize,
-        "transform_args": {"name": name, "max_length": 256},
-        "collate_fn": pad,
+        "transform_args": {"name": name},
+        "collate_fn": join,
         "compute_loss": next_token_loss,
-        "global_batch_size": 32,
+        "global_batch_size": 32,  # rows
         "grad_accum_steps": 4,
         "optimizer": "adamw",
         "lr": 5e-5,

@@ -7,18 +7,20 @@ import subprocess
 import venv
 from pathlib import Path
 
+import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import torch
 from PIL import Image
 
-from ray_wds import pack
+from ray_wds import DataSource, pack
 from tests.support.hub import use_downloaded
 from tests.support.isolation import ROOT
 from tests.support.nodes import started_nodes, write_ray_command
 from tests.support.processes import flags, free_port, python
 from tests.support.runs import load
 from tests.support.shards import write_images
+from tests.support.views import names
 
 
 @pytest.fixture(autouse=True)
@@ -30,12 +32,12 @@ def in_scratch(tmp_path, monkeypatch):
 def test_the_readme(cluster, tmp_path):
     for part, counts in {"train": [20, 3], "val": [5]}.items():
         write_images(tmp_path / "data" / part, counts)
-    names = {}
+    left = {}
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
     for block in blocks:
-        exec(block, names)
-    assert load(names["result"].checkpoint)["metrics"]["val_samples"] == 5
-    assert names["images"].shape[1:] == (3, 224, 224)
+        exec(block, left)
+    assert load(left["result"].checkpoint)["metrics"]["val_samples"] == 5
+    assert left["images"].shape[1:] == (3, 224, 224)
 
 
 @pytest.mark.parametrize("name", ["tune_asha", "tune_pbt"])
@@ -75,14 +77,28 @@ def test_cifar10_under_torchrun(images):
     assert load("runs/cifar10")["metrics"]["samples_seen"] == 23
 
 
-def test_image_and_text():
+def test_image_and_text(capsys):
     from examples import image_text
 
-    colours = ["red", "green", "blue", "yellow"] * 8
-    pack(({"jpg": Image.new("RGB", (40, 40), c), "txt": f"a {c} wall"} for c in colours), "data")
-    first, rest = image_text.main("data", epochs=2), image_text.main("data", epochs=8)
-    assert (len(first), len(rest)) == (2, 6)
+    for folder, count in (("web", 80), ("curated", 16)):
+        colours = ["red", "green", "blue", "yellow"] * (count // 4)
+        walls = ({"jpg": Image.new("RGB", (40, 40), c), "txt": f"a {c} wall"} for c in colours)
+        pack(walls, folder)
+    scores = {sample["__key__"]: 0.2 + n % 3 / 10 for n, sample in enumerate(DataSource("web"))}
+    table = pa.table({"key": list(scores), "similarity": list(scores.values())})
+    pq.write_table(table, next(Path("web").glob("*.tar")).with_suffix(".parquet"))
+
+    train, held_out = (set(names(source)) for source in image_text.sources("web", "curated"))
+    good = {f"web{key}" for key, score in scores.items() if score > 0.28}
+    assert held_out
+    assert not train & held_out
+    assert train | held_out == good | {f"curated{key}" for key in names(DataSource("curated"))}
+    first, rest = (image_text.main("web", "curated", epochs) for epochs in (2, 5))
+    assert (len(first), len(rest)) == (4, 6)
     assert rest[-1] < first[0]
+    *_, loss, drawn = capsys.readouterr().out.splitlines()
+    assert float(loss.removeprefix("held-out loss: ")) < first[0]
+    assert drawn == "samples drawn: {'web': 224, 'curated': 96}"
 
 
 def test_fine_tuning_a_timm_model(images, monkeypatch):
@@ -122,6 +138,7 @@ def test_the_language_model():
     summed = sum(model.eval()(row, labels=row).loss.item() * (row.numel() - 1) for row in rows)
     assert metrics["val_loss"] == pytest.approx(summed / len("".join(texts)), rel=1e-4)
     assert metrics["val_loss"] < 5  # It begins at about 6.
+    assert metrics["val_samples"] == 3  # rows of 256, for 610 tokens
 
 
 @pytest.mark.ray
