@@ -41,7 +41,7 @@ bench: .venv/.dev .tools/peers
 	.tools/peers/bin/python -m benchmarks.loaders
 
 bench-all: bench
-	$(foreach name,against_release overhead scale costs fetching sweep faults fashion_mnist,$(BIN)/python -m benchmarks.$(name) &&) true
+	$(foreach name,against_release overhead scale costs fetching views sweep faults fashion_mnist,$(BIN)/python -m benchmarks.$(name) &&) true
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv
