@@ -4,9 +4,9 @@ import os
 from dataclasses import dataclass
 
 from ray_wds.cli import train
-from ray_wds.cli.flags import parse
-from ray_wds.cli.options import TrainOptions
 from ray_wds.cli.output import say
+from ray_wds.cli.parsing.flags import parse
+from ray_wds.cli.parsing.options import TrainOptions
 from ray_wds.launch.hosts.names import new_run_name
 from ray_wds.training.config import TrainConfig
 

@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 
 from ray_wds.base.errors import ConfigError
-from ray_wds.cli.flags import parse
 from ray_wds.cli.output import say
-from ray_wds.cli.shard_options import ShardOptions
+from ray_wds.cli.parsing.flags import parse
+from ray_wds.cli.parsing.shard_options import ShardOptions
 from ray_wds.data.source.writing.index_writer import write_index_of
 
 

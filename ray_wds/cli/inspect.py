@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING
 from ray_wds.base.errors import shortened
 from ray_wds.base.sizes import format_size
 from ray_wds.base.values import as_path
-from ray_wds.cli.flags import parse
 from ray_wds.cli.output import say, table
-from ray_wds.cli.shard_options import ImageOptions
+from ray_wds.cli.parsing.flags import parse
+from ray_wds.cli.parsing.shard_options import ImageOptions
 from ray_wds.data.source.data_source import DataSource
 from ray_wds.data.source.mix import Mix
 

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 from tyro.conf import Positional
 
-from ray_wds.cli.flags import parse
 from ray_wds.cli.output import say
+from ray_wds.cli.parsing.flags import parse
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -5,11 +5,11 @@ from typing import Annotated, Any
 from tyro.conf import Positional, arg
 
 from ray_wds.base.errors import ConfigError
-from ray_wds.cli.config_file import Setting
-from ray_wds.cli.flags import Typed, find_modules_here, parse_with_keys
-from ray_wds.cli.options import PredictOptions
 from ray_wds.cli.output import say, table
-from ray_wds.cli.settings import config_values, file_settings, own_options, searched_keys
+from ray_wds.cli.parsing.config_file import Setting
+from ray_wds.cli.parsing.flags import Typed, find_modules_here, parse_with_keys
+from ray_wds.cli.parsing.options import PredictOptions
+from ray_wds.cli.parsing.settings import config_values, file_settings, own_options, searched_keys
 from ray_wds.training.predict import read_keys
 
 _POSITIONALS = {

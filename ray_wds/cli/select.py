@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from ray_wds.base.errors import ConfigError
-from ray_wds.cli.flags import parse
 from ray_wds.cli.output import say
-from ray_wds.cli.shard_options import WhereOptions
-from ray_wds.cli.shard_words import named_shards
+from ray_wds.cli.parsing.flags import parse
+from ray_wds.cli.parsing.shard_options import WhereOptions
+from ray_wds.cli.parsing.shard_words import named_shards
 from ray_wds.data.source.data_source import DataSource
 
 # Each of these flags needs one of the flags listed for it.

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from typing import Literal
 
 from ray_wds.base.errors import ConfigError
-from ray_wds.cli.flags import parse
 from ray_wds.cli.output import say, table
-from ray_wds.cli.shard_options import MixOptions
+from ray_wds.cli.parsing.flags import parse
+from ray_wds.cli.parsing.shard_options import MixOptions
 from ray_wds.data.source.mix import Mix
 
 _TITLES = {"ours": "ray_wds", "split": "webdataset, split", "resampled": "webdataset, resampled"}

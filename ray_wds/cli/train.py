@@ -2,10 +2,10 @@
 
 import os
 
-from ray_wds.base.sigterm import Preempted
-from ray_wds.cli.options import TrainOptions
+from ray_wds.base.system.sigterm import Preempted
 from ray_wds.cli.output import say
-from ray_wds.cli.settings import parse_with_config
+from ray_wds.cli.parsing.options import TrainOptions
+from ray_wds.cli.parsing.settings import parse_with_config
 from ray_wds.training.config import TrainConfig
 
 

@@ -1,10 +1,10 @@
 """`ray-wds tune`."""
 
 from ray_wds.base.errors import tidy
-from ray_wds.base.sigterm import Preempted
-from ray_wds.cli.options import TuneOptions
+from ray_wds.base.system.sigterm import Preempted
 from ray_wds.cli.output import say, table
-from ray_wds.cli.settings import parse_with_config
+from ray_wds.cli.parsing.options import TuneOptions
+from ray_wds.cli.parsing.settings import parse_with_config
 
 
 def main(arguments: list[str]) -> int:

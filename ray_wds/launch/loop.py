@@ -6,9 +6,9 @@ import os
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
-from ray_wds.base import sigterm
 from ray_wds.base.errors import ConfigError
-from ray_wds.base.scratch import Scratch
+from ray_wds.base.system import sigterm
+from ray_wds.base.system.scratch import Scratch
 from ray_wds.launch import reporting
 from ray_wds.training.config import TrainConfig
 from ray_wds.training.config.dotted import top_key

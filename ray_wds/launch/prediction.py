@@ -6,9 +6,9 @@ import os
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
-from ray_wds.base import full_disk
 from ray_wds.base.errors import ConfigError
-from ray_wds.base.scratch import Scratch
+from ray_wds.base.system import full_disk
+from ray_wds.base.system.scratch import Scratch
 from ray_wds.base.values import as_optional_switch
 from ray_wds.launch import reporting
 from ray_wds.launch.loop import check_world_size, enable_progress_logging

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 
 from ray_wds.base.errors import SampleError, ShardError, listed
-from ray_wds.base.fork_pool import usable_cores
+from ray_wds.base.system.fork_pool import usable_cores
 from ray_wds.data.samples.decoding import decode_field
 from ray_wds.data.shards.shard import Sample, Shard, describe
 from ray_wds.data.source.catalog import Catalog

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from ray_wds.base.environment import environment
+from ray_wds.base.system.environment import environment
 from ray_wds.base.values import as_count
 from ray_wds.data.loader.options import LoaderOptions
 from ray_wds.data.source.data_source import DataSource

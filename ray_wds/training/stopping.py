@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from ray_wds.base import sigterm
+from ray_wds.base.system import sigterm
 from ray_wds.training.clock import next_stride
 from ray_wds.training.group import Group
 

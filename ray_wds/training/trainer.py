@@ -4,7 +4,7 @@ import contextlib
 import math
 from typing import Any
 
-from ray_wds.base import sigterm
+from ray_wds.base.system import sigterm
 from ray_wds.data.loader.loader import Loader
 from ray_wds.training import assembly
 from ray_wds.training.clock import SharedClock

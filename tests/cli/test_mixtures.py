@@ -8,9 +8,9 @@ import pytest
 import torch
 
 from ray_wds import ConfigError, DataSource, build_model, train_loop
-from ray_wds.base.locks import exclusive
-from ray_wds.cli.options import TrainOptions, TuneOptions
-from ray_wds.cli.settings import parse_with_config
+from ray_wds.base.system.locks import exclusive
+from ray_wds.cli.parsing.options import TrainOptions, TuneOptions
+from ray_wds.cli.parsing.settings import parse_with_config
 from ray_wds.launch import reporting
 from ray_wds.launch.driver.search_space import parse_space
 from ray_wds.launch.driver.sweep_checks import check_sweep

@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from ray_wds.base.fork_pool import DEPTH, WorkerPool
+from ray_wds.base.system.fork_pool import DEPTH, WorkerPool
 from ray_wds.data.loader.bad_samples import StandIn
 from ray_wds.data.loader.devices import DeviceCopier
 from ray_wds.data.loader.options import LoaderOptions

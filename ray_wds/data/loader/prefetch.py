@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 
 from ray_wds.base.errors import ShardError
-from ray_wds.base.waits import WaitTimer
+from ray_wds.base.system.waits import WaitTimer
 from ray_wds.data.loader.reader import Tickets
 from ray_wds.data.shards.access.base import Staged
 from ray_wds.data.source.joined_catalog import AnyCatalog

@@ -13,8 +13,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from ray_wds.base.errors import ShardError, tidy
-from ray_wds.base.fork_pool import WorkerDied, WorkerPool
-from ray_wds.base.waits import WaitTimer
+from ray_wds.base.system.fork_pool import WorkerDied, WorkerPool
+from ray_wds.base.system.waits import WaitTimer
 from ray_wds.data.plan.planner import Step
 from ray_wds.data.samples.batching import COLLATING, AtRow
 from ray_wds.data.shards.shard import describe

@@ -1,6 +1,6 @@
 """Keeps what a scan found in the node's cache, where it outlives the shard's own entry."""
 
-from ray_wds.base.locks import Handle
+from ray_wds.base.system.locks import Handle
 from ray_wds.data.shards.offsets import Offsets, Summary
 from ray_wds.data.storage.locations import digest, unsigned
 from ray_wds.data.storage.storage import Storage

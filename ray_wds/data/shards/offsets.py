@@ -17,7 +17,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ray_wds.base.locks import Handle
+from ray_wds.base.system.locks import Handle
 from ray_wds.data.shards.members import EXTENT, group_members
 from ray_wds.data.shards.tar import list_tar
 

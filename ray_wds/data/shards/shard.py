@@ -7,7 +7,7 @@ from os import fstat, pread
 from typing import Any
 
 from ray_wds.base.errors import ShardError, listed, printable, shortened
-from ray_wds.base.locks import Handle
+from ray_wds.base.system.locks import Handle
 from ray_wds.data.shards.offsets import Offsets
 from ray_wds.data.shards.stamps import FileStamp, Stamp, changed_in_use
 

@@ -22,9 +22,9 @@ from collections.abc import Iterator
 import platformdirs
 
 from ray_wds.base.errors import ConfigError
-from ray_wds.base.locks import LONGEST_WAIT_S, Handle, exclusive, is_held
 from ray_wds.base.sizes import format_size
-from ray_wds.base.waits import WaitTimer
+from ray_wds.base.system.locks import LONGEST_WAIT_S, Handle, exclusive, is_held
+from ray_wds.base.system.waits import WaitTimer
 from ray_wds.data.storage.cache_ledger import DRAFT, ENTRY, Ledger
 
 DEFAULT_SHARE = 0.5  # of the disk's free space, counting the cache itself as free

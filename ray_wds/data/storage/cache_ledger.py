@@ -12,7 +12,7 @@ import json
 import os
 from collections.abc import Iterator
 
-from ray_wds.base.locks import is_held
+from ray_wds.base.system.locks import is_held
 
 ENTRY, DRAFT = ".tar", ".part"
 

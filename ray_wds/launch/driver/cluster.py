@@ -11,11 +11,11 @@ import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from ray_wds.base import sigterm
-from ray_wds.base.environment import environment
 from ray_wds.base.errors import ConfigError
-from ray_wds.base.fork_pool import usable_cores
-from ray_wds.base.scratch import Scratch, remove_abandoned
+from ray_wds.base.system import sigterm
+from ray_wds.base.system.environment import environment
+from ray_wds.base.system.fork_pool import usable_cores
+from ray_wds.base.system.scratch import Scratch, remove_abandoned
 from ray_wds.launch.driver.cluster_options import ClusterOptions
 from ray_wds.training.config import TrainConfig
 from ray_wds.training.errors import USER_ERRORS

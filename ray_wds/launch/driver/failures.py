@@ -6,7 +6,7 @@ import shutil
 import tempfile
 from collections.abc import Iterator
 
-from ray_wds.base import full_disk
+from ray_wds.base.system import full_disk
 from ray_wds.launch.hosts.folders import Folder
 from ray_wds.training.errors import USER_ERRORS, CheckpointError
 

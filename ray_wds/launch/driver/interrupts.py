@@ -7,8 +7,8 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from ray_wds.base import sigterm
-from ray_wds.base.environment import environment
+from ray_wds.base.system import sigterm
+from ray_wds.base.system.environment import environment
 from ray_wds.training.errors import USER_ERRORS
 
 log = logging.getLogger(__name__)

@@ -8,9 +8,9 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from ray_wds.base import sigterm
 from ray_wds.base.errors import ConfigError
-from ray_wds.base.scratch import Scratch
+from ray_wds.base.system import sigterm
+from ray_wds.base.system.scratch import Scratch
 from ray_wds.launch.driver.cluster import WorkerSettings, cluster_for
 from ray_wds.launch.driver.cluster_options import ClusterOptions
 from ray_wds.launch.driver.failures import naming_a_full_disk

@@ -8,8 +8,8 @@ from typing import Any
 
 import pyarrow.parquet as pq
 
-from ray_wds.base import sigterm
 from ray_wds.base.errors import ConfigError
+from ray_wds.base.system import sigterm
 from ray_wds.launch.driver import jobs
 from ray_wds.launch.driver.cluster import cluster_for
 from ray_wds.launch.driver.cluster_options import ClusterOptions

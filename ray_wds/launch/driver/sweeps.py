@@ -10,7 +10,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from ray_wds.base.environment import environment
+from ray_wds.base.system.environment import environment
 from ray_wds.launch.driver import sweep_checks, sweep_files
 from ray_wds.launch.driver.cluster import WorkerSettings, cluster_for
 from ray_wds.launch.driver.cluster_options import ClusterOptions

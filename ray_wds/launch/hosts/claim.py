@@ -6,7 +6,7 @@ import os
 import socket
 from collections.abc import Iterator
 
-from ray_wds.base.locks import Handle
+from ray_wds.base.system.locks import Handle
 from ray_wds.launch.hosts.folders import Folder
 from ray_wds.launch.hosts.lease import Lease, name_in_use
 

@@ -10,8 +10,8 @@ from typing import Any
 
 import torch
 
-from ray_wds.base import full_disk
 from ray_wds.base.errors import ConfigError
+from ray_wds.base.system import full_disk
 from ray_wds.launch.hosts.folders import Folder
 from ray_wds.training.errors import CheckpointError
 from ray_wds.training.group import Group

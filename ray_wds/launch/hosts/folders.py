@@ -14,7 +14,7 @@ from typing import Any
 
 import pyarrow.fs as pafs
 
-from ray_wds.base import full_disk
+from ray_wds.base.system import full_disk
 from ray_wds.data.storage.locations import redact, scrub
 from ray_wds.data.storage.stores.base import PermanentError
 from ray_wds.data.storage.stores.object_store import open_filesystem

@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 
 from ray_wds.base.errors import ConfigError
-from ray_wds.base.sigterm import Preempted
+from ray_wds.base.system.sigterm import Preempted
 from ray_wds.launch.hosts.claim import claimed
 from ray_wds.launch.hosts.folder_host import FolderHost
 from ray_wds.launch.hosts.folders import Folder, checkpoint_name

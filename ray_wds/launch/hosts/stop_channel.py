@@ -9,7 +9,7 @@ import threading
 import time
 from collections.abc import Iterator
 
-from ray_wds.base import sigterm
+from ray_wds.base.system import sigterm
 from ray_wds.launch.ray_private import JobStore
 
 _POLL_S = 0.25

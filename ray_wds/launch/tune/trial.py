@@ -11,7 +11,7 @@ from typing import Any
 import ray
 from ray import cloudpickle, tune
 
-from ray_wds.base.environment import environment
+from ray_wds.base.system.environment import environment
 from ray_wds.launch.ray_private import UnsupportedRay
 from ray_wds.launch.tune import trial_folder
 from ray_wds.launch.tune.messages import Event, TrialInfo, TrialSpec

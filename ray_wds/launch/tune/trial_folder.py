@@ -8,7 +8,7 @@ from typing import Any
 
 import pyarrow.fs as pafs
 
-from ray_wds.base import full_disk
+from ray_wds.base.system import full_disk
 from ray_wds.training.errors import CheckpointError
 
 _TUNE_CHECKPOINT = re.compile(r"checkpoint_\d{6}")

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any
 import ray
 from ray import cloudpickle
 
-from ray_wds.base.scratch import Scratch, remove_abandoned
+from ray_wds.base.system.scratch import Scratch, remove_abandoned
 from ray_wds.launch import ray_private, reporting
 from ray_wds.launch.tune import files
 from ray_wds.launch.tune.messages import Event, Placement, RankInfo, Rendezvous, TrialSpec

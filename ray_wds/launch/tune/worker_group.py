@@ -14,7 +14,7 @@ from ray.util.scheduling_strategies import (
     PlacementGroupSchedulingStrategy,
 )
 
-from ray_wds.base.scratch import PREFIX
+from ray_wds.base.system.scratch import PREFIX
 from ray_wds.launch.tune import files
 from ray_wds.launch.tune.lockstep import gather
 from ray_wds.launch.tune.messages import Event, Placement, RankInfo, Rendezvous, TrialSpec

@@ -7,7 +7,7 @@ from typing import Any, BinaryIO
 
 import torch
 
-from ray_wds.base.full_disk import os_error_behind
+from ray_wds.base.system.full_disk import os_error_behind
 from ray_wds.base.tensors import map_tensors
 from ray_wds.training.errors import CheckpointError
 

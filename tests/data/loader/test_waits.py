@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from ray_wds import DataSource, Loader, ShardError
-from ray_wds.base import locks, waits
+from ray_wds.base.system import locks, waits
 from ray_wds.data.loader import stalls
 from ray_wds.data.storage import cache
 from ray_wds.vision import ImageClassification

@@ -5,7 +5,7 @@ import os
 from collections.abc import Sequence
 
 from ray_wds.base.errors import ShardError
-from ray_wds.base.locks import Handle
+from ray_wds.base.system.locks import Handle
 from ray_wds.data.shards.access.base import Access
 from ray_wds.data.shards.access.in_place import InPlaceAccess
 from ray_wds.data.shards.access.whole import WholeAccess

@@ -3,7 +3,7 @@
 import os
 
 from ray_wds.base.errors import ShardError
-from ray_wds.base.locks import Handle
+from ray_wds.base.system.locks import Handle
 from ray_wds.data.shards.access.base import Access, Staged
 from ray_wds.data.shards.kept_offsets import version_of
 from ray_wds.data.shards.offsets import Offsets, scan_tar

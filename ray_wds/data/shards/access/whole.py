@@ -5,7 +5,7 @@ import errno
 import time
 
 from ray_wds.base.errors import ShardError
-from ray_wds.base.locks import Handle
+from ray_wds.base.system.locks import Handle
 from ray_wds.data.shards.access.base import Access, Staged
 from ray_wds.data.shards.compression import DecompressionError, OverUnpackLimit, decompressed
 from ray_wds.data.shards.kept_offsets import version_of

@@ -8,7 +8,7 @@ from pathlib import Path
 import msgpack
 
 from ray_wds.base.errors import ConfigError, listed, unknown
-from ray_wds.base.locks import exclusive
+from ray_wds.base.system.locks import exclusive
 from ray_wds.data.source.catalog import Catalog
 from ray_wds.data.source.views.applying import apply
 from ray_wds.data.source.views.columns import ShardColumns

@@ -9,7 +9,7 @@ from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
-from ray_wds.base.fork_pool import WorkerPool, usable_cores
+from ray_wds.base.system.fork_pool import WorkerPool, usable_cores
 from ray_wds.data.storage.locations import scheme
 from ray_wds.data.storage.storage import Storage
 

@@ -10,7 +10,7 @@ import time
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from ray_wds.base.waits import WaitTimer
+from ray_wds.base.system.waits import WaitTimer
 
 T = TypeVar("T")
 

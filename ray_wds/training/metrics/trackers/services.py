@@ -9,7 +9,7 @@ from urllib.parse import quote
 
 import platformdirs
 
-from ray_wds.base.locks import exclusive
+from ray_wds.base.system.locks import exclusive
 from ray_wds.training.metrics.trackers.sink import Outcome, Row, RunInfo, Sink, Values
 
 _DATABASE = "mlflow.db"

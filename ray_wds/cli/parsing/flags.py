@@ -10,7 +10,7 @@ from typing import Annotated, Any, Literal, TypeVar
 import tyro
 
 from ray_wds.base.errors import ConfigError
-from ray_wds.cli.dict_flags import take_dict_flags
+from ray_wds.cli.parsing.dict_flags import take_dict_flags
 from ray_wds.training.config.dotted import DICT_KEYS, top_key
 from ray_wds.training.config.keys import Default
 from ray_wds.training.config.topics import TOPICS, FirstRun

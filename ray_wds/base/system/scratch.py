@@ -10,9 +10,9 @@ import shutil
 import tempfile
 from pathlib import Path
 
-from ray_wds.base import full_disk
 from ray_wds.base.errors import ConfigError
-from ray_wds.base.locks import Handle
+from ray_wds.base.system import full_disk
+from ray_wds.base.system.locks import Handle
 
 PREFIX = "ray_wds-"
 _LOCK_FILE = ".ray_wds-owner"

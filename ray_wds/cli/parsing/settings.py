@@ -4,8 +4,8 @@ import dataclasses
 from collections.abc import Collection, Iterable
 from typing import Any, TypeVar
 
-from ray_wds.cli.config_file import Setting, read_settings
-from ray_wds.cli.flags import Typed, find_modules_here, parse_with_keys
+from ray_wds.cli.parsing.config_file import Setting, read_settings
+from ray_wds.cli.parsing.flags import Typed, find_modules_here, parse_with_keys
 from ray_wds.launch.hosts.names import DEFAULT_STORAGE, new_run_name
 from ray_wds.training.config import TrainConfig
 from ray_wds.training.config.dotted import FIELDS, spelled, top_key

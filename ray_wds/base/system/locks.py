@@ -11,7 +11,7 @@ import time
 import weakref
 from collections.abc import Iterator
 
-from ray_wds.base.waits import WaitTimer
+from ray_wds.base.system.waits import WaitTimer
 
 LONGEST_WAIT_S = 1800
 _FIRST_PAUSE_S, _LONGEST_PAUSE_S = 0.0002, 0.02

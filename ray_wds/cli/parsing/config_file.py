@@ -13,7 +13,7 @@ import yaml
 from ray_wds.base.errors import ConfigError, unknown
 from ray_wds.base.values import as_count, as_number, as_path, as_switch
 from ray_wds.base.yaml_values import NULL, Reader
-from ray_wds.cli.options import ALL_OPTIONS
+from ray_wds.cli.parsing.options import ALL_OPTIONS
 from ray_wds.training.config.dotted import DICT_KEYS, FIELDS, entries_of, spelled, top_key
 
 _OPTION_TYPES = {

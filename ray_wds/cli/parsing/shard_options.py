@@ -6,8 +6,8 @@ from typing import Any, Literal
 from tyro.conf import Positional
 
 from ray_wds.base.errors import ConfigError
-from ray_wds.cli.flags import find_modules_here
-from ray_wds.cli.shard_words import named_shards, named_weights
+from ray_wds.cli.parsing.flags import find_modules_here
+from ray_wds.cli.parsing.shard_words import named_shards, named_weights
 from ray_wds.data.source.data_source import DataSource
 from ray_wds.data.source.mix import Mix
 from ray_wds.training.config.named import is_name, resolve

@@ -24,7 +24,7 @@ from collections.abc import Callable, Iterable, Iterator
 from multiprocessing.connection import Pipe
 from typing import Any, NoReturn
 
-from ray_wds.base.shared_memory import SharedBuffer
+from ray_wds.base.system.shared_memory import SharedBuffer
 
 DEPTH = 2  # tasks that one worker holds at a time
 _KEPT_BUFFER_BYTES = 32 << 20

@@ -1,0 +1,1 @@
+"""Reads flags and config files."""
