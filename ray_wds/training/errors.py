@@ -7,6 +7,10 @@ class CheckpointError(UserError, ValueError):
     """A checkpoint is missing, damaged, too new, or from another model or data set."""
 
 
+class DamagedCheckpoint(CheckpointError):
+    """The file could be read, but is cut short or altered."""
+
+
 class PreemptedError(UserError, RuntimeError):
     """Ray's workers stopped on SIGTERM. To Ray it is a failure, after which it may restart them."""
 

@@ -12,7 +12,7 @@ from ray_wds.launch.hosts.forgotten import forgotten_checkpoints
 from ray_wds.launch.hosts.stop_channel import StopChannel
 from ray_wds.launch.tune.session import current_session
 from ray_wds.training.config import TrainConfig
-from ray_wds.training.errors import CheckpointError
+from ray_wds.training.errors import DamagedCheckpoint
 from ray_wds.training.host import Metrics, Report
 from ray_wds.training.state.checkpoint import FILE_NAME, CheckpointFile
 
@@ -117,10 +117,10 @@ class TrialHost(FolderHost):
         )
         sound = []
         for folder in found:
-            file = self._read_checkpoint_in(folder, own=True, registered=False)
             try:
+                file = self._read_checkpoint_in(folder, own=True, registered=False)
                 sound.append((folder, _result_in(file.parts())))
-            except CheckpointError:  # Tune's copy is not atomic, so a kill can leave half a file.
+            except DamagedCheckpoint:  # Tune's copy is not atomic, so a kill can leave half a file.
                 log.warning("%s is incomplete, and is passed over.", folder)
         if sound and _is_unreported(sound[-1][0]):
             self._unreported = sound[-1][0]

@@ -9,7 +9,7 @@ import torch
 
 from ray_wds.base.system.full_disk import os_error_behind
 from ray_wds.base.tensors import map_tensors
-from ray_wds.training.errors import CheckpointError
+from ray_wds.training.errors import CheckpointError, DamagedCheckpoint
 
 FORMAT = 2  # format 1 lacks the optional parts, and its meter knows only loss and accuracy
 FILE_NAME = "checkpoint.pt"
@@ -51,7 +51,7 @@ def read(file: BinaryIO, origin: str) -> dict[str, Any]:
         content = torch.load(file, map_location="cpu", weights_only=True)
     except Exception as error:
         cause = str(error).partition("\n")[0] or type(error).__name__
-        raise CheckpointError(
+        raise DamagedCheckpoint(
             f"{origin} is damaged, or not a checkpoint ({cause}). "
             "Move it away to continue from the one before, or use another name."
         ) from None
