@@ -193,8 +193,11 @@ class Pipeline:
         return number
 
     def _run_task(self, step: Step, micro_batches: int = 1) -> Collated:
-        with self._watch.watching(step):
+        self._watch.watch(step)
+        try:
             return self._pinned(*self._maker(Task(step, micro_batches, {}, self._run, OWN_SLOT)))
+        finally:
+            self._watch.watch(None)
 
     def _pinned(self, collated: Collated, stamps: dict[int, Stamp]) -> Collated:
         if stamps and self._pins:

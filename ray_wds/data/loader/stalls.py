@@ -4,12 +4,10 @@ Whoever makes a batch notes in shared memory which row it is at. The main proces
 when an answer is late, or never comes.
 """
 
-import contextlib
 import functools
 import math
 import mmap
 import threading
-from collections.abc import Iterator
 from typing import Any
 
 from ray_wds.base.errors import ShardError, tidy
@@ -31,9 +29,10 @@ class RowNotes:
 
     def __init__(self, slots: int) -> None:
         self._rows = memoryview(mmap.mmap(-1, 8 * slots)).cast("q")
+        self._writers = [functools.partial(self._rows.__setitem__, slot) for slot in range(slots)]
 
     def writer(self, slot: int) -> AtRow:
-        return functools.partial(self._rows.__setitem__, slot)
+        return self._writers[slot]
 
     def read(self, slot: int) -> int:
         return self._rows[slot]
@@ -57,18 +56,13 @@ class StallWatch:
         except WorkerDied as death:
             raise RuntimeError(tidy(f"{death}. It was at {self._place(step, slot)}.")) from None
 
-    @contextlib.contextmanager
-    def watching(self, step: Step) -> Iterator[None]:
-        """Watch this process make a batch. A call that hangs here can be named but not ended."""
-        if self._stop is None:
+    def watch(self, step: Step | None) -> None:
+        """Say which batch this process is making. A call that hangs here is named but not ended."""
+        self._own_step = step
+        if self._stop is None and step is not None:
             self._stop = threading.Event()
             name, arguments = "ray_wds-watch", (self._stop,)
             threading.Thread(target=self._watch, name=name, args=arguments, daemon=True).start()
-        self._own_step = step
-        try:
-            yield
-        finally:
-            self._own_step = None
 
     def close(self) -> None:
         if self._stop is not None:

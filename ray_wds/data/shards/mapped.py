@@ -56,8 +56,7 @@ class MappedShards:
 
     def read(self, shards: list[int], samples: list[int]) -> Columns | None:
         """Read a batch, or return None unless all its shards are mapped and whole."""
-        distinct = set(shards)
-        for mapped in map(self._shards.get, distinct):
+        for mapped in map(self._shards.get, set(shards)):
             # Touching a page past the file's end would kill the process.
             if mapped is None or mapped.memory.size() < len(mapped.memory):
                 return None
@@ -77,8 +76,8 @@ class MappedShards:
         for field, bounds in zip(self._fields, fields, strict=True):
             extents = zip(memories, *bounds, strict=True)
             columns[field] = [memory[start:end] for memory, start, end in extents]
-        for shard in distinct:
-            self._shards[shard].shard.check_untouched()
+        for shard in set(opened):
+            shard.check_untouched()
         return columns
 
 

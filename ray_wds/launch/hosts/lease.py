@@ -23,6 +23,7 @@ log = logging.getLogger(__name__)
 
 LEASE_S = 60.0  # A lease that was not renewed for this long is a dead run's.
 RENEW_EVERY_S = 5.0
+_RELEASE_S = 10.0
 _SETTLE_S = 0.5  # for the write of a run that found the name free at the same moment
 _FILE_NAME = ".lease"
 _FILE_BYTES = 512  # always, so that of two writes at once the later covers the earlier
@@ -61,7 +62,7 @@ class Lease:
 
     def __exit__(self, *_: object) -> None:
         self._released.set()
-        self._renewer.join(RENEW_EVERY_S)  # A lease that cannot be released runs out by itself.
+        self._renewer.join(_RELEASE_S)  # A lease that cannot be released runs out by itself.
 
     def check(self) -> None:
         """Raise if another run has taken the name, as it can while this process is suspended."""
