@@ -21,7 +21,7 @@ test-quick: .venv/.dev
 test-oldest: $(OLDEST)/bin/uv
 	grep -oE '"[^"]+>=[^"]+"' pyproject.toml | tr -d '"' | sed 's/>=/==/' > $(OLDEST)/bounds.txt
 	$(OLDEST)/bin/uv pip install --quiet --python $(OLDEST) --constraint $(OLDEST)/bounds.txt --editable '.[dev]'
-	$(OLDEST)/bin/pytest -m "not ray" $(TESTS)
+	$(OLDEST)/bin/python -m pytest -m "not ray" $(TESTS)
 
 test-oldest-ray: .venv/.dev .tools/ray-$(OLDEST_RAY)
 	PYTHONPATH=$(CURDIR)/.tools/ray-$(OLDEST_RAY) $(BIN)/pytest -m core \
@@ -41,7 +41,7 @@ bench: .venv/.dev .tools/peers
 	.tools/peers/bin/python -m benchmarks.loaders
 
 bench-all: bench
-	$(foreach name,against_release overhead scale costs fetching views sweep faults fashion_mnist,$(BIN)/python -m benchmarks.$(name) &&) true
+	$(foreach name,against_release overhead scale costs fetching ranges views sweep faults fashion_mnist,$(BIN)/python -m benchmarks.$(name) &&) true
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv

@@ -71,10 +71,10 @@ def ray_wds_in_a_dataloader(work: Work):
     return lambda: map(stages.finish, loader)
 
 
-def webdataset_pil(work: Work):
+def webdataset_pil(work: Work, urls=None):
     from torchvision import transforms as T
 
-    pipeline = _webdataset(work)
+    pipeline = _webdataset(work, urls)
     if not work.preset:
         return lambda: pipeline.to_tuple(work.field, "cls").batched(BATCH)
     steps = T.Compose([*work.augmentations(T), T.ToTensor(), T.Normalize(*work.normalisation)])
@@ -200,10 +200,10 @@ def plain_read(work: Work):
     return epoch
 
 
-def _webdataset(work: Work):
+def _webdataset(work: Work, urls=None):
     import webdataset as wds
 
-    pipeline = wds.WebDataset(shards(work.data), shardshuffle=8 if work.train else False)
+    pipeline = wds.WebDataset(urls or shards(work.data), shardshuffle=8 if work.train else False)
     return pipeline.shuffle(1000) if work.train else pipeline
 
 

@@ -4,6 +4,7 @@ python -m benchmarks.loaders [--work NAME ...] [--only CONTENDER ...] [--rounds 
 """
 
 import argparse
+import functools
 import json
 import os
 import statistics
@@ -56,7 +57,13 @@ def show(work: str, results: dict[str, dict | None]) -> None:
 def time_scanning(rounds: int) -> None:
     def ours(path):
         with open(path, "rb") as file:
-            scan_tar(file.fileno(), os.path.getsize(path), path, b"", in_place=True)
+            scan_tar(
+                functools.partial(os.pread, file.fileno()),
+                os.path.getsize(path),
+                path,
+                b"",
+                in_place=True,
+            )
 
     def theirs(path):
         with tarfile.open(path) as archive:

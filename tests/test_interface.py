@@ -27,7 +27,7 @@ PUBLIC = {
         "source batch_size global_batch_size shuffle seed transform collate_fn drop_last "
         "num_workers device on_error max_skip_share shuffle_window streams resampled "
         "steps_per_epoch rank world_size micro_batches max_micro_batch with_keys "
-        "repeat_singles allow_changed_data stall_timeout_s"
+        "repeat_singles allow_changed_data stall_timeout_s block_size fetch_memory"
     ),
     "Mix": "sources weights",
     "TrainConfig": (
@@ -41,7 +41,8 @@ PUBLIC = {
         "checkpoint_every_steps checkpoint_every_s keep_checkpoints resume_from init_from "
         "allow_changed_data trackers log_every_s loader_workers stall_timeout_s shuffle "
         "shuffle_window streams drop_last resampled steps_per_epoch on_error max_skip_share "
-        "cache_dir cache_size counts timeout_s retries num_workers num_cpus_per_worker use_gpu "
+        "cache_dir cache_size block_size fetch_memory counts timeout_s retries "
+        "num_workers num_cpus_per_worker use_gpu "
         "amp compile channels_last sync_bn find_unused_parameters"
     ),
     "build_model": "model num_classes pretrained model_args",
@@ -71,19 +72,20 @@ FLAGS = {
         "image_size image_field label_field transform val_transform transform_args collate_fn "
         "val_collate_fn loss compute_loss loss_args metrics batch_size global_batch_size seed amp "
         "compile channels_last loader_workers on_error max_skip_share stall_timeout_s counts "
+        "block_size fetch_memory "
         "timeout_s retries log_every_s num_workers num_cpus_per_worker use_gpu"
     ),
     "pack": "split root classes_from prefix max_samples max_size shuffle seed",
-    "index": f"{SHARDS} output",
+    "index": f"{SHARDS} output address",
     "select": (
         f"{WHERE} output keys by split split_output split_by seed pack bucket length too_long"
     ),
     "inspect": f"{MIX} {IMAGES} verify preview",
     "simulate": (
         f"{MIX} world_size loader_workers batch_size mode partial repeats epochs min_batches "
-        "seed json"
+        "seed block_size json"
     ),
-    "bench": f"{MIX} {IMAGES} transform raw batch_size loader_workers seconds",
+    "bench": f"{MIX} {IMAGES} transform raw batch_size block_size loader_workers seconds",
 }
 SWITCHES = (  # the flags that take no value, and have a --no- form
     "wait_for_nodes sync_bn find_unused_parameters shuffle drop_last resampled train verify "
@@ -110,8 +112,8 @@ def test_their_arguments(name):
 def test_their_attributes(images):
     loader = ray_wds.Loader(images["train_shards"])
     assert " ".join(sorted(attributes(loader))) == (
-        "batch_info close drawn epoch global_batch_size is_stand_in load_state_dict peek rank "
-        "sampler samples_per_epoch set_epoch skipped_samples source state_dict world_size"
+        "batch_info close drawn epoch global_batch_size is_stand_in leave_room_for load_state_dict "
+        "peek rank sampler samples_per_epoch set_epoch skipped_samples source state_dict world_size"
     )
     assert " ".join(loader.batch_info._fields) == (
         "samples skipped global_samples micro_batch_samples is_first is_last keys"

@@ -18,6 +18,8 @@ class Options(ImageOptions):
     """Only read the samples."""
     batch_size: int = 64
     """Samples per batch, or groups of a view that has them."""
+    block_size: str | None = None
+    """Fetch by range in blocks of this size, local shards too; 0 for whole shards."""
     loader_workers: tuple[int, ...] = ()
     """Worker counts to try; by default 0, 1, 2, 4 and on, up to the cores."""
     seconds: float = 3
@@ -40,17 +42,13 @@ def main(arguments: list[str]) -> None:
     if options.raw:
         transform = None
 
-    def loader(workers: int) -> Loader:
-        return Loader(
-            source,
-            options.batch_size,
-            shuffle=True,
-            transform=transform,
-            num_workers=workers,
-            world_size=1,
-        )
+    settings: dict[str, Any] = {"batch_size": options.batch_size, "shuffle": True}
+    settings["block_size"] = options.block_size
 
-    stages = profiling.time_stages(source, options.batch_size, transform, options.seconds)
+    def loader(workers: int) -> Loader:
+        return Loader(source, **settings, transform=transform, num_workers=workers, world_size=1)
+
+    stages = profiling.time_stages(source, settings, transform, options.seconds)
     total = sum(stages.values())
     rows = [(stage, micros, f"{micros / total:.0%}") for stage, micros in stages.items()]
     unit = item_name(source)

@@ -1,26 +1,39 @@
 """`ray-wds index`."""
 
+import functools
 from dataclasses import dataclass
 
 from ray_wds.base.errors import ConfigError
 from ray_wds.cli.output import say
 from ray_wds.cli.parsing.flags import parse
 from ray_wds.cli.parsing.shard_options import ShardOptions
-from ray_wds.data.source.writing.index_writer import write_index_of
+from ray_wds.data.source.counts.count_formats import OFFSETS
+from ray_wds.data.source.writing import index_writer
 
 
 @dataclass(frozen=True, kw_only=True)
 class Options(ShardOptions):
-    """Count the samples in shards and write a wids index, which is used if put beside them."""
+    """Write the shards' counts and offsets, which are used if put beside them."""
 
     output: str = "index.json"
-    """The file to write."""
+    """The index to write. The offsets go beside it, as index.offsets."""
+    address: str | None = None
+    """Spread the scan over this Ray cluster, such as auto or HEAD:6379."""
 
 
 def main(arguments: list[str]) -> None:
     options = parse(Options, "index", arguments)
-    source = options.source(counts=False)
+    source, path = options.source(counts=False), index_writer.index_path(options.output)
     if not source.view.is_whole:
         raise ConfigError("A view's file holds its counts already. Index the shards themselves.")
-    write_index_of(source.catalog.parts[0], options.output)
-    say(f"Wrote {options.output}: {len(source):,} samples in {len(source.catalog.urls):,} shards")
+    scanner: index_writer.Scanner = index_writer.scan_here
+    if options.address:
+        from ray_wds.launch.driver.indexing import scan_on_cluster
+
+        scanner = functools.partial(scan_on_cluster, options.address, source.parts[0].options)
+    index = index_writer.write_index_of(source.catalog.parts[0], path, scanner)
+    samples, shards = sum(each["nsamples"] for each in index["shardlist"]), len(index["shardlist"])
+    say(f"Wrote {options.output}: {samples:,} samples in {shards:,} shards")
+    if OFFSETS in index:
+        offsets = index_writer.offsets_beside(options.output)
+        say(f"Wrote {offsets}. With both files beside them, remote shards are read by range.")

@@ -135,8 +135,11 @@ def _new_host(config: TrainConfig, backend: str | None) -> Iterator["FolderHost"
             # trial that keeps the workers it has.
             yield TrialHost(config, scratch)
         elif reporting.in_ray_worker():
+            from ray_wds.data.source.counts import over_cluster
             from ray_wds.launch.hosts.ray_train import TrainHost
+            from ray_wds.launch.ray_private import ClusterTable
 
+            over_cluster.share_through(ClusterTable())  # a sweep's trial may fit a TorchTrainer
             check_world_size(config)
             yield TrainHost(scratch)
         else:

@@ -55,6 +55,22 @@ def _replaced(module: str, name: str, replacement: Any) -> Iterator[None]:
         setattr(importlib.import_module(module), name, original)
 
 
+class ClusterTable:
+    """The key-value store of the cluster that this process has joined. It lasts as long as that."""
+
+    _MODULE, _NAMESPACE = "ray.experimental.internal_kv", "ray_wds"
+
+    def get(self, key: str) -> bytes | None:
+        return _find(self._MODULE, "_internal_kv_get")(key, namespace=self._NAMESPACE)
+
+    def put(self, key: str, value: bytes, overwrite: bool) -> bool:
+        put = _find(self._MODULE, "_internal_kv_put")
+        return not put(key, value, overwrite, namespace=self._NAMESPACE)  # it tells "was there"
+
+    def delete(self, key: str) -> None:
+        _find(self._MODULE, "_internal_kv_del")(key, namespace=self._NAMESPACE)
+
+
 def check_adapter_support() -> None:
     """Raise `UnsupportedRay` if this Ray lacks a hook that the Tune adapter needs."""
     _find("ray.train.v2._internal.execution.train_fn_utils", "set_train_fn_utils")

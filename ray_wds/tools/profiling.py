@@ -6,6 +6,8 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+from ray_wds.data.loader.fetching.blocks import BlockFetcher
+from ray_wds.data.loader.fetching.supply import Supply
 from ray_wds.data.loader.loader import Loader
 from ray_wds.data.loader.options import LoaderOptions
 from ray_wds.data.loader.reader import Reader
@@ -18,19 +20,23 @@ from ray_wds.tools.planning import planner_for
 
 _REMEDIES = {
     "plan": "Larger batches spread that cost.",
-    "fetch and read": "Storage is the limit: use a faster disk, or a larger cache_size.",
+    "fetch and read": "Storage is the limit: try a larger cache_size or block_size.",
     "transform and collate": "That is CPU work: it scales with cores, or with smaller images.",
     "finish": "That runs in the training process, and moves to the GPU when there is one.",
 }
 
 
 def time_stages(
-    source: DataSource, batch_size: int, transform: Transform | None, seconds: float
+    source: DataSource, settings: dict[str, Any], transform: Transform | None, seconds: float
 ) -> dict[str, float]:
-    """Return each stage's wall microseconds per sample or group, with nothing running ahead."""
-    options = LoaderOptions(batch_size=batch_size, shuffle=True)
+    """Return each stage's wall microseconds per sample or group. `settings` are a loader's.
+
+    Nothing runs ahead but the requests for blocks.
+    """
+    options = LoaderOptions(**settings)
     planner = planner_for(source, options, world_size=1)
-    steps = planner.steps(Cursor(0, 0, 0), 0, 1, look_ahead=source.catalog.is_fetched)
+    feed = Supply(source, options, planner).feed(Cursor(0, 0, 0), 0, 1)
+    blocks = feed.blocks and BlockFetcher(source, feed.steps, feed.blocks, pins=None)
     reader = Reader(source.catalog, shuffled=True)
     batcher = Batcher(transform, grouped=source.view.is_grouped)
     spent = dict.fromkeys(_REMEDIES, 0.0)
@@ -42,19 +48,24 @@ def time_stages(
         return result
 
     # A first batch pays for imports, and refuses a cache that is too small.
-    Loader(source, batch_size, shuffle=True, transform=transform, world_size=1).peek()
+    Loader(source, **settings, transform=transform, world_size=1).peek()
     items, deadline = 0, time.perf_counter() + seconds
     while not items or time.perf_counter() < deadline:
-        planned: Step | None = timed("plan", next, steps, None)
+        plan = blocks.look_ahead if blocks else functools.partial(next, feed.steps, None)
+        planned: Step | None = timed("plan", plan)
         if planned is None:
             break
-        step = timed("fetch and read", resolved, planned, source.view)  # It may fetch a table.
-        raw = timed("fetch and read", reader.read, step.shards, step.samples, {})
+        resolve = blocks.take if blocks else functools.partial(resolved, planned, source.view)
+        step = timed("fetch and read", resolve)
+        raw = timed("fetch and read", reader.read_step, step, {})
         make = functools.partial(batcher.make, groups=step.groups)
         collated = timed("transform and collate", make, raw, step.seeds, step.collate_seed)
         timed("finish", batcher.finish, collated.batches[0])
         items += len(planned.samples)
     reader.close()
+    feed.steps.close()
+    if blocks:
+        blocks.close()
     return {stage: 1e6 * total / items for stage, total in spent.items()}
 
 

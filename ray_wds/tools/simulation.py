@@ -1,12 +1,14 @@
 """Works out what each rank would get in an epoch, under our order and under webdataset's."""
 
 import itertools
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
+from ray_wds.base.errors import ShardError
 from ray_wds.base.system.environment import environment
 from ray_wds.base.values import as_count
 from ray_wds.data.loader.options import LoaderOptions
@@ -15,6 +17,7 @@ from ray_wds.data.source.mix import Mix
 from ray_wds.tools.planning import planner_for
 
 MODES = ("ours", "split", "resampled")
+WHOLE = "whole"  # our order with block_size=0
 Batch = tuple[list[int], list[int]]  # each item's shard, and its number among that shard's items
 
 
@@ -30,6 +33,7 @@ class Scenario:
     epochs: int
     min_batches: int
     seed: int
+    block_size: str | None = None
 
     def __post_init__(self) -> None:
         for name in ("world_size", "batch_size", "repeats", "epochs"):
@@ -44,6 +48,7 @@ class RankShare:
     batches: int
     samples: int
     shards_opened: int
+    bytes_fetched: int | None  # or read, if the shards are local; None if their sizes are unknown
 
 
 @dataclass(frozen=True)
@@ -56,6 +61,7 @@ class Epoch:
     shards_per_batch: float
     problems: list[str]
     sources: dict[str, int]  # for a mixture, the items drawn from each
+    bytes_fetched: int | None  # by all ranks, each on a node of its own with an empty cache
 
 
 def simulate(source: DataSource, scenario: Scenario, mode: str) -> list[Epoch]:
@@ -65,28 +71,57 @@ def simulate(source: DataSource, scenario: Scenario, mode: str) -> list[Epoch]:
     """
     counts = source.view.counts
     starts = np.cumsum(counts) - counts
-    batches_of = _ours if mode == "ours" else _webdataset
+    is_ours = mode in ("ours", WHOLE)
+    batches_of = _ours if is_ours else _webdataset
+    sizes = shard_sizes(source)
+    by_sample = is_ours and (not source.catalog.is_fetched or is_in_blocks(source, scenario, mode))
     epochs = []
     for epoch in range(scenario.epochs):
         seen = np.zeros(len(source), bool)
         drawn = np.zeros(len(counts), np.int64)  # from each shard
         ranks, shards_in_batches = [], 0
         for rank in range(scenario.world_size):
-            opened: set[int] = set()
-            batches = samples = 0
+            opened: Counter[int] = Counter()
+            batches, drawn_before = 0, drawn.copy()
             for shards, numbers in batches_of(source, scenario, mode, epoch, rank, opened):
                 seen[starts[shards] + numbers] = True
                 np.add.at(drawn, shards, 1)
                 batches += 1
-                samples += len(shards)
                 shards_in_batches += len(set(shards))
-            ranks.append(RankShare(batches, samples, len(opened)))
+            own, fetched = drawn - drawn_before, None
+            if sizes is not None and by_sample:
+                samples = own * source.view.samples_per_item
+                fetched = round(float(sizes @ (samples / np.maximum(1, source.catalog.counts))))
+            elif sizes is not None:  # webdataset keeps no shard that it has read
+                fetched = round(sum(sizes[s] * (1 if is_ours else n) for s, n in opened.items()))
+            ranks.append(RankShare(batches, int(own.sum()), len(opened), fetched))
         distinct, steps = int(seen.sum()), [rank.batches for rank in ranks]
         repeated = sum(rank.samples for rank in ranks) - distinct
         mixing = shards_in_batches / max(1, sum(steps))
         problems, sources = _problems(steps, scenario), _by_source(source, drawn)
-        epochs.append(Epoch(ranks, len(seen) - distinct, repeated, mixing, problems, sources))
+        total = None if sizes is None else sum(rank.bytes_fetched or 0 for rank in ranks)
+        epochs.append(
+            Epoch(ranks, len(seen) - distinct, repeated, mixing, problems, sources, total)
+        )
     return epochs
+
+
+def is_in_blocks(source: DataSource, scenario: Scenario, mode: str = "ours") -> bool:
+    return _options(scenario, mode).order(source, scenario.world_size).block > 0
+
+
+def shard_sizes(source: DataSource) -> np.ndarray | None:
+    """Return each shard's bytes, estimated where none are declared, or None if no size is known."""
+    sizes = []
+    for part in source.catalog.parts:
+        counts = part.counts.tolist()
+        try:
+            if not len(part.known_sizes) and not part.storage.stat(part.urls[0]).size:
+                return None
+            sizes += [part.ranges.bytes_of(shard, count) for shard, count in enumerate(counts)]
+        except ShardError:  # a plan may be made for shards that are not there yet
+            return None
+    return np.array(sizes)
 
 
 def _by_source(source: DataSource, drawn: np.ndarray) -> dict[str, int]:
@@ -107,17 +142,21 @@ def _problems(steps: list[int], scenario: Scenario) -> list[str]:
     return problems
 
 
-def _ours(
-    source: DataSource, scenario: Scenario, _: str, epoch: int, rank: int, opened: set[int]
-) -> Iterator[Batch]:
-    options = LoaderOptions(
+def _options(scenario: Scenario, mode: str) -> LoaderOptions:
+    return LoaderOptions(
         batch_size=scenario.batch_size,
         shuffle=True,
         seed=scenario.seed,
         drop_last=not scenario.partial,
+        block_size=0 if mode == WHOLE else scenario.block_size,
     )
+
+
+def _ours(
+    source: DataSource, scenario: Scenario, mode: str, epoch: int, rank: int, opened: Counter[int]
+) -> Iterator[Batch]:
     world_size = scenario.world_size
-    planner = planner_for(source, options, world_size)
+    planner = planner_for(source, _options(scenario, mode), world_size)
     start = planner.schedule(world_size).epoch_start(epoch)
     for step in planner.steps(start, rank, world_size, look_ahead=False):
         opened.update(step.shards)
@@ -125,7 +164,7 @@ def _ours(
 
 
 def _webdataset(
-    source: DataSource, scenario: Scenario, mode: str, epoch: int, rank: int, opened: set[int]
+    source: DataSource, scenario: Scenario, mode: str, epoch: int, rank: int, opened: Counter[int]
 ) -> Iterator[Batch]:
     """Run webdataset's own stages. Only the one that would read a tar is ours."""
     import webdataset as wds
@@ -137,7 +176,7 @@ def _webdataset(
 
     def samples(shards: Iterable[dict[str, Any]]) -> Iterator[tuple[int, int]]:
         for shard in (int(entry["url"]) for entry in shards):
-            opened.add(shard)
+            opened[shard] += 1
             yield from zip(itertools.repeat(shard), range(counts[shard]))
 
     def batches(worker: int) -> list[Any]:

@@ -171,5 +171,7 @@ def _shared_options(config: TrainConfig, group: Group, train: bool) -> dict[str,
         "on_error": config.on_error,
         "max_skip_share": config.max_skip_share,
         "stall_timeout_s": config.stall_timeout_s,
+        "block_size": config.block_size,
+        "fetch_memory": config.fetch_memory,
         "rank": group.rank,
     }

@@ -2,6 +2,7 @@
 
 from ray_wds.base.errors import ConfigError, unknown
 from ray_wds.data.loader.loader import Loader
+from ray_wds.data.loader.options import LoaderOptions
 from ray_wds.data.plan.exact import check_enough
 from ray_wds.data.plan.planner import Sizes
 from ray_wds.data.source.data_source import DataSource
@@ -64,6 +65,12 @@ def check_shards(config: TrainConfig, world_size: int, count: bool) -> None:
     )
     sizes.global_batch(world_size)  # raises if a rank would get no sample
     train = _reachable(loaders.source_for(config, train=True))
+    LoaderOptions(
+        block_size=config.block_size,
+        shuffle_window=config.shuffle_window,
+        resampled=config.resampled,
+        steps_per_epoch=config.steps_per_epoch,
+    ).check_cache_is_on(train)
     if count and isinstance(train, Mix):
         Loader(train, global_batch_size=global_batch, rank=0, world_size=world_size)
     elif count and not config.resampled:

@@ -62,6 +62,8 @@ class Run:
         self.validation = assembly.new_validation(
             config, learner, self.ema, group, progress.global_batch
         )
+        if config.val_every_steps and self.validation and self.validation.loader is not None:
+            self.loader.leave_room_for(self.validation.loader)
         self.best = state.add("best", assembly.new_best(config), optional=True)
         view = RunView(learner.model, learner.optimizer.inner, group.rank)
         self.callbacks = state.add(

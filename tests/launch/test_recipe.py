@@ -94,7 +94,7 @@ def test_under_torchrun_from_a_config_file(recipe, plain, tmp_path):
     assert_same_run(tmp_path / "runs/run", plain)
     assert said.count(f"Best checkpoint: {tmp_path}/runs/run/best\n") == 1
     assert said.count("Wrote 23 predictions") == 1
-    assert "val_f1" in said.splitlines()[0]
+    assert "val_f1" in next(line for line in said.splitlines() if not line.startswith("[Gloo]"))
 
 
 def test_under_a_torch_trainer_by_the_commands(in_cluster, recipe, plain, tmp_path):

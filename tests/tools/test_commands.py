@@ -8,6 +8,7 @@ import numpy as np
 from PIL import Image
 
 from ray_wds import DataSource, decode
+from tests.support.ranges import publish, stored_bytes
 from tests.support.shard_cases import labelled, photo
 from tests.support.shards import write_shards, write_tar
 
@@ -120,3 +121,16 @@ def test_bench(run, images):
         1,
     )
     assert all(part in text for part in ("fetch and read", "samples/s", "loader_workers="))
+
+
+def test_simulate_shows_the_bytes_of_each_mode_and_bench_reads_by_range(run, http):
+    url = publish(http, [100] * 6)
+    words = ["simulate", url, "--world-size", 4, "--batch-size", 8]
+    report = json.loads(run(*words, "--json"))
+    times = {mode: e["bytes_fetched"] / report["bytes"] for mode, (e,) in report["modes"].items()}
+    assert report["bytes"] == stored_bytes(http.root)
+    assert times["ours"] == pytest.approx(1) and times["split"] == 1 and times["whole"] > 1.3
+    assert "ray_wds, in blocks" in run(*words) and "1.00 times the shards' bytes" in run(*words)
+    assert "in blocks" not in run(*words, "--block-size", 0)
+    run("bench", url, "--raw", "--cache-size", 0, "--block-size", "8KB", "--seconds", 0.1)
+    assert max(size for _, size in http.fetched()) < 20_000

@@ -7,9 +7,10 @@ import contextlib
 import errno
 import fcntl
 import os
+import tempfile
 import time
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from ray_wds.base.system.waits import WaitTimer
 
@@ -28,6 +29,26 @@ class Handle:
     def __init__(self, path: str, flags: int = os.O_RDONLY) -> None:
         self.path = path
         self.fd = os.open(path, flags, 0o666)
+
+    @classmethod
+    def in_memory(cls, chunks: Iterable[bytes] = ()) -> "Handle":
+        """Return a file with this content and no name, which on Linux is on no disk."""
+        handle = cls.__new__(cls)
+        handle.path = "memory"
+        if hasattr(os, "memfd_create"):
+            handle.fd = os.memfd_create("ray_wds")
+        else:
+            with tempfile.TemporaryFile() as file:
+                handle.fd = os.dup(file.fileno())
+        handle.append(chunks)
+        return handle
+
+    def append(self, chunks: Iterable[bytes]) -> None:
+        with open(self.fd, "ab", closefd=False) as file:
+            file.writelines(chunks)
+
+    def read(self, length: int, offset: int) -> bytes:
+        return os.pread(self.fd, length, offset)
 
     def lock(self, *, shared: bool = False, wait: bool = True) -> bool:
         """Take or convert the lock, and return whether that worked.

@@ -6,10 +6,11 @@ import os
 import pickle
 import struct
 import sys
-import tempfile
 from typing import Any
 
 import numpy as np
+
+from ray_wds.base.system.locks import Handle
 
 _NUMBER = struct.Struct("<q")
 _LEAST_SEPARATE_BYTES = 4096  # smaller arrays travel inside the pickle, which is quicker
@@ -22,11 +23,7 @@ class SharedBuffer:
     """
 
     def __init__(self) -> None:
-        if hasattr(os, "memfd_create"):
-            self._fd = os.memfd_create("ray_wds")
-        else:
-            with tempfile.TemporaryFile() as file:
-                self._fd = os.dup(file.fileno())
+        self._file = Handle.in_memory()
         self._memory = memoryview(b"")
 
     def store(self, value: Any) -> None:
@@ -44,7 +41,7 @@ class SharedBuffer:
         header = struct.pack(f"<{1 + len(parts)}q", len(parts), *map(len, parts))
         total = len(header) + sum(map(len, parts))
         if total > len(self._memory):
-            os.ftruncate(self._fd, total + total // 8)
+            os.ftruncate(self._file.fd, total + total // 8)
             self._map()
         start = 0
         for part in (memoryview(header), *parts):
@@ -53,7 +50,7 @@ class SharedBuffer:
 
     def load(self) -> Any:
         """Return the stored value in memory of its own, so that the buffer can be used again."""
-        if os.fstat(self._fd).st_size > len(self._memory):
+        if os.fstat(self._file.fd).st_size > len(self._memory):
             self._map()
         (count,) = _NUMBER.unpack_from(self._memory)
         start, parts = _NUMBER.size * (1 + count), []
@@ -70,10 +67,10 @@ class SharedBuffer:
 
     def close(self) -> None:
         self._memory = memoryview(b"")
-        os.close(self._fd)
+        self._file.close()
 
     def _map(self) -> None:
-        self._memory = memoryview(mmap.mmap(self._fd, 0))
+        self._memory = memoryview(mmap.mmap(self._file.fd, 0))
 
 
 class _Pickler(pickle.Pickler):

@@ -22,7 +22,7 @@ class ShardOptions:
     cache_dir: str | None = None
     """Cache folder; by default RAY_WDS_CACHE or the user's."""
     cache_size: str | None = None
-    """Like 50GB; by default half of the free disk."""
+    """Like 50GB, or 0 for no disk; by default half of the free disk."""
 
     def source(self, counts: bool = True) -> DataSource:
         return DataSource(self.shards, self.cache_dir, self.cache_size, counts=counts)

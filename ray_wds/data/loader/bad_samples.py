@@ -82,5 +82,4 @@ class StandIn:
     def _samples_of(self, shard: int) -> Sequence[int]:
         if not self._view.is_whole:
             return self._view.items(shard).samples.tolist() if self._view.counts[shard] else []
-        with self._catalog.open(shard) as opened:
-            return range(opened.summary.samples)
+        return range(self._catalog.count(shard))

@@ -10,7 +10,7 @@ import torch
 from ray_wds.base.old_pickles import upgrade_loader
 from ray_wds.base.values import as_count
 from ray_wds.data.loader.bad_samples import SkipCounter
-from ray_wds.data.loader.cache_check import check_cache
+from ray_wds.data.loader.fetching.supply import Supply
 from ray_wds.data.loader.mixture_state import MixtureState
 from ray_wds.data.loader.options import LoaderOptions
 from ray_wds.data.loader.pipeline import Pipeline
@@ -35,7 +35,7 @@ _NOT_PICKLED = (
     "_mixture",
     "_skips",
     "_iteration",
-    "_cache_checked_for",
+    "_supply",
     "_start",
     "_cursor",
 )
@@ -85,6 +85,7 @@ class Loader:
         on_error: "raise", or "skip" to pass over bad samples.
         max_skip_share: Stop when more than this share of an epoch's samples is skipped.
         shuffle_window: Shards that are mixed at a time: by default all local ones, or 4 fetched.
+            Giving this or `streams` asks for whole shards, unless there is a `block_size`.
         streams: Parts that the shards are cut into: by default 1, or one per rank if fetched.
         resampled: Draw shards with replacement, with no scan. Needs `steps_per_epoch`.
         steps_per_epoch: Make epochs of this length that carry on through the order.
@@ -96,6 +97,10 @@ class Loader:
         repeat_singles: Put a lone sample into its batch twice, as BatchNorm needs.
         allow_changed_data: Take a state although its shards have changed, as after mending one.
         stall_timeout_s: Raise when a worker is stuck on one sample for this long; 0 never does.
+        block_size: Remote shards that have offsets are shuffled and fetched in blocks of about this
+            size, by default 1 MB at most. 0 fetches whole shards. Giving a size also reads local
+            shards in that way, for a slow mount.
+        fetch_memory: The most that a rank holds of blocks that it has fetched ahead.
 
     Attributes:
         batch_info: Describes the latest batch: `samples`, `skipped`, `global_samples`,
@@ -129,6 +134,8 @@ class Loader:
         repeat_singles: bool = False,
         allow_changed_data: bool = False,
         stall_timeout_s: float = 600,
+        block_size: int | str | None = None,
+        fetch_memory: int | str = "256MB",
     ) -> None:
         options = LoaderOptions(
             batch_size=batch_size,
@@ -154,6 +161,8 @@ class Loader:
             repeat_singles=repeat_singles,
             allow_changed_data=allow_changed_data,
             stall_timeout_s=stall_timeout_s,
+            block_size=block_size,
+            fetch_memory=fetch_memory,
         )
         self.source = as_source(source)
         self.rank, self.world_size = find_rank(options.rank, options.world_size)
@@ -173,7 +182,7 @@ class Loader:
             self._mixture = MixtureState(self.source, self._planner)
         self._skips = SkipCounter(options.max_skip_share)
         self._iteration: object | None = None  # a token for the iteration that is under way
-        self._cache_checked_for: OrderSettings | None = None
+        self._supply = Supply(self.source, options, self._planner)
         weakref.finalize(self, self._pipeline.close)
 
     def __len__(self) -> int:
@@ -230,9 +239,10 @@ class Loader:
 
     def __iter__(self) -> Iterator[Any]:
         this_iteration = self._begin_iteration()
-        steps, shuffled = self._steps(self._start), self._planner.settings.shuffle
+        shuffled = self._planner.settings.shuffle
         try:
-            for step, collated in self._pipeline.run(steps, self.world_size, shuffled):
+            feed = self._supply.feed(self._start, self.rank, self.world_size)
+            for step, collated in self._pipeline.run(feed, self.world_size, shuffled):
                 self._skips.record(len(step.samples), collated.skip_reasons)
                 for part in self.source.catalog.parts:
                     part.repeated_keys.give()
@@ -257,8 +267,13 @@ class Loader:
         With `resampled=True` in mid-epoch, it is only a batch like the next.
         """
         self._follow_job()
-        step = next(self._steps(self._start if self._iteration is None else self._cursor))
-        return self._pipeline.peek(step, self.world_size)
+        cursor = self._start if self._iteration is None else self._cursor
+        feed = self._supply.feed(cursor, self.rank, self.world_size)
+        return self._pipeline.peek(feed, self.world_size)
+
+    def leave_room_for(self, other: "Loader") -> None:
+        """Plan the cache for another loader too, which runs in mid-epoch, as validation may."""
+        self._supply.leave_room_for(other._supply, other.world_size)  # noqa: SLF001
 
     def set_epoch(self, epoch: int) -> None:
         """Go to the start of an epoch. Naming the current one keeps a restored position."""
@@ -318,16 +333,6 @@ class Loader:
         self._cursor = self._start
         self._iteration = object()
         return self._iteration
-
-    def _steps(self, cursor: Cursor) -> Iterator[Step]:
-        catalog, planner = self.source.catalog, self._planner
-        for part in catalog.parts:
-            part.check_present()
-        for step in planner.steps(cursor, self.rank, self.world_size, catalog.is_fetched):
-            if catalog.is_fetched and self._cache_checked_for is not planner.settings:
-                check_cache(self.source, planner, self.world_size, step.shards)
-                self._cache_checked_for = planner.settings
-            yield step
 
     def _advance(self, step: Step, collated: Collated) -> bool:
         """Move past a step, and return whether it ended the epoch."""

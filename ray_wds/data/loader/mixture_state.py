@@ -35,6 +35,7 @@ class MixtureState:
             place = {
                 "weight": own.weight,
                 "window": own.window,
+                "block": own.block,
                 "drawn": anchor.drawn.get(name, []),
             }
             sources.append({"name": name, **place, **vars(identity_of(own.view)), **content.dump()})
@@ -50,7 +51,7 @@ class MixtureState:
             now = _anchor_at(state, stored)
             for name in stored.keys() & self._mix.sources.keys():
                 self._check_data(name, stored[name], allow_changed_data)
-            windows = {name: int(entry["window"]) for name, entry in stored.items()}
+            windows = {name: (int(e["window"]), int(e["block"])) for name, e in stored.items()}
         except ConfigError:
             raise
         except (LookupError, TypeError, ValueError, ZeroDivisionError) as error:
@@ -61,6 +62,8 @@ class MixtureState:
             log.info(
                 "These sources are new to the mixture, and start afresh: %s.", listed(sorted(new))
             )
+        if not state.settings.block:  # with so few streams, blocks would hardly be shuffled
+            windows |= {name: (planner.sources[name].window, 0) for name in new}
         self._set_windows(windows)
         drawn = dict(now.drawn)
         for name, own in planner.sources.items():
@@ -83,17 +86,19 @@ class MixtureState:
 
     def __getstate__(self) -> dict[str, Any]:
         """A loader's pickle holds this, since it builds its planner anew."""
-        windows = {name: source.window for name, source in self._planner.sources.items()}
+        windows = {name: (own.window, own.block) for name, own in self._planner.sources.items()}
         return {"anchor": vars(self._planner.anchor), "windows": windows, "absent": self.absent}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self._planner.anchor, self.absent = Anchor(**state["anchor"]), state["absent"]
         self._set_windows(state["windows"])
 
-    def _set_windows(self, windows: Mapping[str, int]) -> None:
+    def _set_windows(self, windows: Mapping[str, tuple[int, int]]) -> None:
+        """Each source's order has a window and a block."""
         sources = self._planner.sources
         for name in sources.keys() & windows.keys():
-            sources[name] = sources[name]._replace(window=windows[name])
+            window, block = windows[name]
+            sources[name] = sources[name]._replace(window=window, block=block)
 
     def _check_data(self, name: str, entry: Mapping[str, Any], allowed: bool) -> None:
         source = self._mix.sources[name]

@@ -8,7 +8,9 @@ from typing import Any
 import torch
 
 from ray_wds.base.errors import ConfigError, unknown
+from ray_wds.base.sizes import parse_size
 from ray_wds.base.values import as_count, as_number, as_optional_count, as_seed, as_truth
+from ray_wds.data.loader import block_choice
 from ray_wds.data.plan.exact import ExactPlanner
 from ray_wds.data.plan.mixture import Ingredient, MixturePlanner
 from ray_wds.data.plan.order import OrderSettings
@@ -16,6 +18,7 @@ from ray_wds.data.plan.planner import Planner, Sizes
 from ray_wds.data.plan.resampled import CountSamples, ResampledPlanner
 from ray_wds.data.samples.batching import Collate, Transform
 from ray_wds.data.samples.stages import StagedTransform
+from ray_wds.data.source.catalog import Catalog
 from ray_wds.data.source.data_source import DataSource
 from ray_wds.data.source.mix import Mix
 
@@ -28,6 +31,10 @@ def _as_function(name: str, value: Any) -> Any:
     if isinstance(value, type) and issubclass(value, StagedTransform):
         raise ConfigError(f"{name} is the class {value.__name__}. Pass {value.__name__}(...).")
     return value
+
+
+def _as_block_size(name: str, value: Any) -> int | None:
+    return None if value is None else parse_size(name, value, may_be_zero=True)
 
 
 _READERS: dict[str, Callable[[str, Any], Any]] = {
@@ -52,6 +59,8 @@ _READERS: dict[str, Callable[[str, Any], Any]] = {
     "repeat_singles": as_truth,
     "allow_changed_data": as_truth,
     "stall_timeout_s": as_number,
+    "block_size": _as_block_size,
+    "fetch_memory": parse_size,
 }
 
 
@@ -82,6 +91,8 @@ class LoaderOptions:
     repeat_singles: bool = False
     allow_changed_data: bool = False
     stall_timeout_s: float = 600
+    block_size: Any = None  # once checked, in bytes
+    fetch_memory: Any = "256MB"
 
     def __post_init__(self) -> None:
         for name, read in _READERS.items():
@@ -90,6 +101,9 @@ class LoaderOptions:
             raise unknown("on_error", self.on_error, ("raise", "skip"))
         if self.max_micro_batch and not self.micro_batches:
             raise ConfigError("max_micro_batch cuts a step into a list, so it needs micro_batches.")
+        if self.block_size and (self.shuffle_window or self.resampled):
+            other = "shuffle_window" if self.shuffle_window else "resampled"
+            raise ConfigError(f"{other} is about whole shards, so it does not go with block_size.")
         sizes = self.sizes()
         if self.resampled and not sizes.steps_per_epoch:
             raise ConfigError("resampled=True never runs out, so it needs steps_per_epoch.")
@@ -103,14 +117,71 @@ class LoaderOptions:
         )
 
     def order(self, source: DataSource, world_size: int) -> OrderSettings:
-        """Shuffle plain local tars as a whole. Otherwise each rank reads a few shards at a time."""
+        """Shuffle plain local tars as a whole, and others in blocks or a few shards at a time."""
         is_windowed = self.resampled or source.catalog.is_fetched
+        streams, block = self.streams or (world_size if is_windowed else 1), 0
+        if self._takes_blocks(source):
+            batch = self.sizes().global_batch(world_size)
+            sources = source.sources.values() if isinstance(source, Mix) else [source]
+            block = max(self._block(each, self.streams or batch) for each in sources)
+            if self.shuffle and not self.streams:  # a mixture's sources have their own turns
+                is_mix = isinstance(source, Mix)
+                streams = batch if is_mix else block_choice.block_streams(source, block, batch)
+        window = self._window(source)
         return OrderSettings(
-            shuffle=self.shuffle,
-            seed=self.seed,
-            streams=self.streams or (world_size if is_windowed else 1),
-            window=self._window(source),
+            shuffle=self.shuffle, seed=self.seed, streams=streams, window=window, block=block
         )
+
+    def obstacle(self, source: DataSource) -> str | None:
+        """Say why a source is fetched in whole shards, unless these options ask for that."""
+        if self._asks_for_shards:
+            return None
+        on_request = bool(self.block_size)
+        parts = block_choice.ranged_parts(source, on_request)
+        found = block_choice.first_obstacle(
+            [part for part in parts if on_request or part.is_remote]
+        )
+        if found or on_request or not any(part.is_remote for part in parts):
+            return found
+        if not self._uncached(source) and source.view.is_scattered:
+            return f"The buckets of {source.catalog} lie all over their shards."
+        return block_choice.first_obstacle(parts)
+
+    @property
+    def _asks_for_shards(self) -> bool:
+        sets_order = self.shuffle and (self.shuffle_window or self.streams)
+        return self.resampled or self.block_size == 0 or bool(sets_order and not self.block_size)
+
+    def _uncached(self, source: DataSource) -> list[Catalog]:
+        parts = source.catalog.parts
+        return [part for part in parts if part.storage.cache.is_off and part.is_fetched]
+
+    def _takes_blocks(self, source: DataSource) -> bool:
+        parts = block_choice.ranged_parts(source, on_request=bool(self.block_size))
+        self.check_cache_is_on(source)
+        if self._asks_for_shards or not parts:
+            return False
+        return not (self.obstacle(source) or block_choice.first_obstacle(parts))
+
+    def check_cache_is_on(self, source: DataSource) -> None:
+        """Refuse cache_size=0 for shards that must be fetched whole."""
+        parts = self._uncached(source)
+        if not parts:
+            return
+        if self.resampled or self.block_size == 0:
+            why: str | None = (
+                "resampled" if self.resampled else "block_size=0"
+            ) + " asks for them."
+        else:
+            why = block_choice.first_obstacle(parts)
+        if why:
+            raise ConfigError(
+                f"cache_size=0 leaves no room for whole shards. {why} Or give the cache a size; "
+                'with cache_dir="/dev/shm/wds" it needs no disk.'
+            )
+
+    def _block(self, source: DataSource, streams: int) -> int:
+        return block_choice.block_items(source, self.block_size, streams if self.shuffle else None)
 
     def planner(self, source: DataSource, order: OrderSettings, count: CountSamples) -> Planner:
         """`count` gives the samples of shards without a scan, which only `resampled` needs."""
@@ -118,7 +189,13 @@ class LoaderOptions:
             if self.resampled:
                 raise ConfigError("A mixture never runs out, so it does not take resampled=True.")
             sources = {
-                name: Ingredient(each.view, weight, self._window(each), each.catalog.is_fetched)
+                name: Ingredient(
+                    each.view,
+                    weight,
+                    self._window(each),
+                    each.catalog.is_fetched,
+                    self._block(each, order.streams) if order.block else 0,
+                )
                 for (name, each), weight in zip(
                     source.sources.items(), source.weights.values(), strict=True
                 )

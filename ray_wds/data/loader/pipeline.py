@@ -1,5 +1,7 @@
 """Turns planned steps into batches, in this process or in workers that run ahead."""
 
+import contextlib
+import dataclasses
 import itertools
 import math
 from collections import deque
@@ -9,8 +11,10 @@ from typing import Any, NamedTuple
 from ray_wds.base.system.fork_pool import DEPTH, WorkerPool
 from ray_wds.data.loader.bad_samples import StandIn
 from ray_wds.data.loader.devices import DeviceCopier
+from ray_wds.data.loader.fetching.blocks import BlockFetcher
+from ray_wds.data.loader.fetching.supply import Feed, first_step
+from ray_wds.data.loader.fetching.whole import Prefetcher
 from ray_wds.data.loader.options import LoaderOptions
-from ray_wds.data.loader.prefetch import Prefetcher
 from ray_wds.data.loader.reader import Evicted, Reader, Tickets
 from ray_wds.data.loader.resolving import resolved
 from ray_wds.data.loader.stalls import IDLE, OWN_SLOT, READING, RowNotes, StallWatch
@@ -60,11 +64,11 @@ class BatchMaker:
     def _collate(self, task: Task) -> Collated:
         step, at_row = task.step, self._notes.writer(task.slot)
         at_row(READING)
-        if self._batcher.is_raw and task.micro_batches == 1:
+        if self._batcher.is_raw and task.micro_batches == 1 and not step.fetched:
             columns = self._reader.read_mapped(step.shards, step.samples)
             if columns:  # already what collating would give
                 return Collated([columns], [len(step.samples)], [], [])
-        samples = self._reader.read(step.shards, step.samples, task.tickets)
+        samples = self._reader.read_step(step, task.tickets)
         seeds = step.seeds, step.collate_seed
         return self._batcher.make(samples, *seeds, task.micro_batches, at_row, step.groups)
 
@@ -73,7 +77,8 @@ class Pipeline:
     """Owns a loader's processes, threads and open files. None exists until it is needed."""
 
     def __init__(self, source: DataSource, options: LoaderOptions) -> None:
-        self._catalog, self._view, self._options = source.catalog, source.view, options
+        self._source, self._options = source, options
+        self._catalog, self._view = source.catalog, source.view
         self._batcher = Batcher(
             options.transform,
             options.collate_fn,
@@ -86,6 +91,8 @@ class Pipeline:
         self._copier = None if options.device is None else DeviceCopier(options.device)
         self._pool: WorkerPool | None = None
         self._prefetcher: Prefetcher | None = None
+        self._blocks: BlockFetcher | None = None
+        self._feed: Feed | None = None  # the latest
         self._pins: Pins | None = None
         # A view holds for the shards as they were, and some epochs go on with the same pass.
         carries_on = options.steps_per_epoch or isinstance(source, Mix)
@@ -94,9 +101,7 @@ class Pipeline:
         self._run = _Run(0, shuffled=False)
         self._take_notes()
 
-    def run(
-        self, steps: Iterator[Step], world_size: int, shuffled: bool
-    ) -> Iterator[tuple[Step, Collated]]:
+    def run(self, feed: Feed, world_size: int, shuffled: bool) -> Iterator[tuple[Step, Collated]]:
         """Yield each step with its batch, in order."""
         self._run = _Run(self._run.number + 1, shuffled)
         self._pins = self._pins or Pins(self._catalog.urls)
@@ -108,15 +113,19 @@ class Pipeline:
             self._pool = WorkerPool(BatchMaker(self._catalog, self._batcher, self._notes), workers)
         pool, with_workers = self._pool, self._with_workers
         slots = itertools.cycle(range(1, 1 + workers * DEPTH))
-        for step in steps:
+        self._feed, blocks = feed, None
+        if feed.blocks:
+            self._blocks = blocks = BlockFetcher(self._source, feed.steps, feed.blocks, self._pins)
+        # A new loader's first batch does not share the network with those after it.
+        holds_back = blocks is not None and self._run.number == 1
+        for step in iter(blocks.look_ahead, None) if blocks else feed.steps:
+            # Hand out what the workers have made before waiting for the network.
+            while with_workers and not self._is_ready(step):
+                yield self._receive()
             tickets: Tickets | None = {}
             if step.wanted:
-                # Hand out what the workers have made before waiting for the network.
-                needed = self._catalog.fetched_among(step.shards)
-                while not self._prefetch(step.wanted).is_ready(needed) and with_workers:
-                    yield self._receive()
-                tickets = self._prefetch(step.wanted).tickets(needed)
-            step = resolved(step, self._view)
+                tickets = self._prefetch(step.wanted).tickets(self._whole_among(step.shards))
+            step = blocks.take() if blocks else resolved(step, self._view)
             if pool is None or tickets is None:  # None: a shard must be fetched while it is read
                 while with_workers:
                     yield self._receive()
@@ -127,7 +136,8 @@ class Pipeline:
             self._notes.writer(task.slot)(IDLE)
             pool.send(task)
             with_workers.append(task)
-            if len(with_workers) == pool.capacity:
+            if len(with_workers) == pool.capacity or holds_back:
+                holds_back = False
                 yield self._receive()
         while with_workers:
             yield self._receive()
@@ -136,9 +146,11 @@ class Pipeline:
         """Make a step's batch in this process, which may fetch its shards."""
         return self._run_task(step, self._micro_batches(step, world_size))
 
-    def peek(self, step: Step, world_size: int) -> Any:
-        step = resolved(step, self._view)
-        return self.finish(step, self.make_now(step, world_size))
+    def peek(self, feed: Feed, world_size: int) -> Any:
+        self._feed = feed
+        with contextlib.closing(feed.steps):
+            step = first_step(self._source, feed)
+            return self.finish(step, self.make_now(step, world_size))
 
     def finish(self, step: Step, collated: Collated) -> Any:
         """Return what the loader yields: the finished batch on its device, or a list of them."""
@@ -147,7 +159,7 @@ class Pipeline:
             if size == 0 and not collated.skip_reasons:  # another rank needs one more than this
                 batch = collated.batches[0]
             elif size == 0:
-                batch = self.stand_in.batch(step, self._run_task, collated.skip_reasons[0])
+                batch = self.stand_in.batch(step, self._make_stand_in, collated.skip_reasons[0])
             if self._copier:
                 batch = self._copier(batch)
             batches.append(self._batcher.finish(batch))
@@ -167,6 +179,11 @@ class Pipeline:
         if self._prefetcher:
             self._prefetcher.close()
             self._prefetcher = None
+        if self._blocks:
+            self._blocks.close()
+            self._blocks = None
+        if self._feed:
+            self._feed.steps.close()
         if self._pool:
             self._pool.release_memory()
 
@@ -199,6 +216,22 @@ class Pipeline:
         finally:
             self._watch.watch(None)
 
+    def _make_stand_in(self, step: Step) -> Collated:
+        part, within = self._catalog.part_of(step.shards[0])
+        catalog = self._catalog.parts[part]
+        if self._feed and self._feed.blocks and catalog in self._feed.blocks.parts:
+            step = dataclasses.replace(step, fetched=catalog.read_ranges(within, step.samples))
+        return self._run_task(step)
+
+    def _is_ready(self, step: Step) -> bool:
+        if self._blocks and not self._blocks.is_ready():
+            return False
+        needed = self._whole_among(step.shards) if step.wanted else []
+        return not needed or self._prefetch(step.wanted).is_ready(needed)
+
+    def _whole_among(self, shards: list[int]) -> list[int]:
+        return self._feed.whole_among(shards) if self._feed else shards
+
     def _pinned(self, collated: Collated, stamps: dict[int, Stamp]) -> Collated:
         if stamps and self._pins:
             self._pins.check(stamps)
@@ -208,7 +241,7 @@ class Pipeline:
         """Prefetch these shards, and keep those that the workers are still reading."""
         self._prefetcher = self._prefetcher or Prefetcher(self._catalog, self._view)
         being_read = (task.step.shards for task in self._with_workers)
-        self._prefetcher.want(self._catalog.fetched_among([*itertools.chain(*being_read), *shards]))
+        self._prefetcher.want(self._whole_among([*itertools.chain(*being_read), *shards]))
         return self._prefetcher
 
     def _receive(self) -> tuple[Step, Collated]:

@@ -4,6 +4,7 @@ import os
 import resource
 from collections.abc import Mapping
 
+from ray_wds.data.plan.planner import Step
 from ray_wds.data.shards.mapped import Columns, MappedShards
 from ray_wds.data.shards.shard import Sample, Shard
 from ray_wds.data.shards.stamps import ChangedInUse, Stamp
@@ -31,6 +32,15 @@ class Reader:
         self._most_open = _MOST_OPEN_SHARDS
         if files != resource.RLIM_INFINITY:
             self._most_open = max(1, min(files // 8, _MOST_OPEN_SHARDS))
+
+    def read_step(self, step: Step, tickets: Tickets) -> list[Sample]:
+        """Read those of a step's samples that it does not bring along."""
+        if step.fetched is None:
+            return self.read(step.shards, step.samples, tickets)
+        rows = [row for row, sample in enumerate(step.fetched) if sample is None]
+        shards, samples = [step.shards[row] for row in rows], [step.samples[row] for row in rows]
+        rest = iter(self.read(shards, samples, tickets) if rows else ())
+        return [sample or next(rest) for sample in step.fetched]
 
     def read(self, shards: list[int], samples: list[int], tickets: Tickets) -> list[Sample]:
         """Read samples. Shards that have tickets are opened without the network."""

@@ -111,6 +111,9 @@ class StallWatch:
 
     def _sample(self, step: Step, row: int) -> str:
         shard, number = step.shards[row], step.samples[row]
+        fetched = step.fetched and step.fetched[row]
+        if fetched:
+            return describe({name: fetched[name] for name in ("__key__", "__url__")})
         try:
             with self._catalog.open(shard) as opened:
                 return describe(opened.read(number, fields=()))

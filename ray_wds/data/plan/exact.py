@@ -46,7 +46,7 @@ class ExactPlanner(Planner):
         self, spans: list[Span], order: Order, rank: int, world_size: int, look_ahead: bool
     ) -> Iterator[Step]:
         settings = order.settings
-        dealt = [deal(span, order.total, settings.streams, rank, world_size) for span in spans]
+        dealt = [deal(span, order.total, settings, rank, world_size) for span in spans]
         found_in, selected, found_seeds = order.locate(np.concatenate(dealt))
         shards, samples, seeds = found_in.tolist(), selected.tolist(), found_seeds.tolist()
         start = 0

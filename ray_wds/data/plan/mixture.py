@@ -29,6 +29,7 @@ class Ingredient(NamedTuple):
     weight: float
     window: int
     is_fetched: bool
+    block: int = 0
 
 
 @dataclass(frozen=True)
@@ -112,7 +113,7 @@ class MixturePlanner(Planner):
         np.add.at(drawn, (source, stream), 1)
         # Spreading each source evenly gives every rank and micro-batch about the same mixture.
         spread = np.argsort((nth + 0.5) / counts[source], kind="stable")
-        mine = spread[deal_streams(stream[spread], streams, rank, world_size)]
+        mine = spread[deal_streams(stream[spread], self.settings, rank, world_size)]
         return source[mine], positions[mine]
 
     def _steps_of(
@@ -162,7 +163,9 @@ class MixturePlanner(Planner):
         """A source's seed comes from its name, so that others may come and go."""
         source, of_name = self.sources[name], zlib.crc32(name.encode(errors="surrogateescape"))
         seed = derive(self.settings.seed, SOURCES, of_name)
-        settings = dataclasses.replace(self.settings, seed=seed, window=source.window)
+        settings = dataclasses.replace(
+            self.settings, seed=seed, window=source.window, block=source.block
+        )
         if name not in self._orders or self._orders[name].settings != settings:
             self._orders[name] = Order(source.view.counts, settings)
         return self._orders[name]

@@ -3,6 +3,8 @@
 A pass shuffles the shards, lays them end to end, cuts that into `streams` equal parts, and permutes
 each part inside windows of `window` shards. Position p of a pass belongs to stream p mod `streams`.
 Positions go on from pass to pass. Memory grows with the shards, not the samples.
+
+With `block`, a shuffled pass is made of short runs of samples instead; see `blocks`.
 """
 
 from dataclasses import dataclass
@@ -10,9 +12,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from ray_wds.base.permutation import derive, derive_each, permute
+from ray_wds.data.plan.blocks import BlockPass
 
 # Each use of a loader's seed mixes in its own number, so that no two draw alike.
-SHARDS, WINDOWS, SAMPLES, COLLATE, DRAWS, SOURCES = range(6)
+SHARDS, WINDOWS, SAMPLES, COLLATE, DRAWS, SOURCES, BLOCKS = range(7)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,6 +26,11 @@ class OrderSettings:
     seed: int
     streams: int
     window: int  # in shards
+    block: int = 0  # in samples; 0 if the unit that is shuffled and fetched is a shard
+
+    @property
+    def is_in_blocks(self) -> bool:
+        return self.shuffle and self.block > 0
 
 
 class Order:
@@ -32,7 +40,7 @@ class Order:
         self.settings = settings
         self.total = int(counts.sum())
         self._counts = counts
-        self._passes: dict[int, _Pass] = {}  # the latest two
+        self._passes: dict[int, _Pass | BlockPass] = {}  # the latest two
 
     def streams(self, positions: np.ndarray) -> np.ndarray:
         return positions % self.total % self.settings.streams
@@ -54,12 +62,19 @@ class Order:
         pass_number, within_pass = divmod(position, self.total)
         return self._pass(pass_number).window(within_pass, ahead)
 
-    def _pass(self, pass_number: int) -> "_Pass":
+    def _pass(self, pass_number: int) -> "_Pass | BlockPass":
         if pass_number not in self._passes:
             if len(self._passes) == 2:
                 del self._passes[next(iter(self._passes))]
-            self._passes[pass_number] = _Pass(self._counts, self.settings, pass_number)
+            self._passes[pass_number] = self._new_pass(pass_number)
         return self._passes[pass_number]
+
+    def _new_pass(self, pass_number: int) -> "_Pass | BlockPass":
+        settings = self.settings
+        if not settings.is_in_blocks:
+            return _Pass(self._counts, settings, pass_number)
+        key = derive(settings.seed, BLOCKS, pass_number)
+        return BlockPass(self._counts, settings.streams, settings.block, key)
 
 
 class _Pass:

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 from ray_wds.base.errors import ConfigError
 from ray_wds.data.plan import state
@@ -20,9 +21,8 @@ class Step:
     seeds: list[int]  # for each sample's transform
     collate_seed: int
     wanted: list[int]  # shards to have in the cache, the most urgent first
-    groups: list[int] | None = (
-        None  # once resolved, how many samples each item of a grouped view has
-    )
+    groups: list[int] | None = None  # once resolved, the samples in each item of a grouped view
+    fetched: list[Any] | None = None  # each sample that came by range, and None for the others
 
 
 @dataclass(frozen=True, kw_only=True)

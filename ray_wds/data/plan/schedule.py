@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ray_wds.data.plan.order import OrderSettings
+
 
 class Cursor(NamedTuple):
     """A point between two steps. With the order's settings, it is a loader's whole state."""
@@ -108,18 +110,24 @@ def even_share(size: int, rank: int, world_size: int) -> range:
     return range(start, start + each + (rank < remainder))
 
 
-def deal(span: Span, total: int, streams: int, rank: int, world_size: int) -> np.ndarray:
-    """Return the positions of a global batch that are one rank's: those of neighbouring streams."""
-    if streams == 1:
+def deal(span: Span, total: int, order: OrderSettings, rank: int, world_size: int) -> np.ndarray:
+    """Return the positions of a global batch that are one rank's: those of a few streams."""
+    if order.streams == 1:
         share = even_share(span.size, rank, world_size)
         return np.arange(span.start + share.start, span.start + share.stop)
     positions = np.arange(span.start, span.start + span.size)
-    return positions[deal_streams(positions % total % streams, streams, rank, world_size)]
+    return positions[deal_streams(positions % total % order.streams, order, rank, world_size)]
 
 
-def deal_streams(stream: np.ndarray, streams: int, rank: int, world_size: int) -> np.ndarray:
+def deal_streams(
+    stream: np.ndarray, order: OrderSettings, rank: int, world_size: int
+) -> np.ndarray:
     """Given the stream of each sample of a global batch, return the indexes of one rank's."""
-    if streams % world_size == 0:
+    streams = order.streams
+    if order.is_in_blocks:
+        # In turns, so that a block stays with one rank although a step has only some streams.
+        stream = stream % world_size * streams + stream
+    elif streams % world_size == 0:
         # Deal whole streams if that is even, so that no rank fetches a shard for a single sample.
         owner = stream // (streams // world_size)
         sizes = np.bincount(owner, minlength=world_size)

@@ -9,8 +9,8 @@ from ray_wds.base.errors import ConfigError
 from ray_wds.data.plan.order import OrderSettings
 from ray_wds.data.plan.schedule import Cursor
 
-FORMAT = 2  # format 1 lacks `content` and `queries`
-_LEAST = {"epoch": 0, "step": 0, "position": 0, "streams": 1, "window": 1}
+FORMAT = 2  # format 1 lacks `block`, `content` and `queries`
+_LEAST = {"epoch": 0, "step": 0, "position": 0, "streams": 1, "window": 1, "block": 0}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -80,7 +80,7 @@ class State:
                 f"{FORMAT}. Upgrade ray_wds."
             )
         if state["format"] == 1:
-            state = {**state, "content": "", "queries": ""}
+            state = {**state, "block": 0, "content": "", "queries": ""}
         try:
             for name, least in _LEAST.items():
                 if not isinstance(state[name], int) or state[name] < least:

@@ -43,6 +43,10 @@ def is_compressed(start: bytes) -> bool:
     return start.startswith(tuple(_CODECS)) and not is_tar_header(start)
 
 
+def compressed(data: bytes) -> bytes:
+    return zstd.compress(data, options={zstd.CompressionParameter.checksum_flag: True})
+
+
 def decompressed(chunks: Iterator[bytes]) -> Iterator[bytes]:
     """Pass plain data through, and decompress data of one or several streams."""
     start = b""

@@ -4,6 +4,7 @@ Stored loader states hold marks, so what goes into one must never change.
 """
 
 import contextlib
+import functools
 import hashlib
 import os
 from collections.abc import Callable, Iterator
@@ -39,8 +40,9 @@ def mark_of(url: str, stat: Stat, storage: Storage) -> str:
         mark = Path(cache.offsets_path(key)).read_text()
     except OSError:
         mark = _from_cache(url, stat, storage) or _from_store(url, stat, storage)
-        with contextlib.suppress(OSError), cache.writing_offsets(key):  # it may be read-only
-            cache.write_offsets(key, mark.encode())
+        if not cache.is_read_only():
+            with contextlib.suppress(OSError), cache.writing_offsets(key):  # it may be full
+                cache.write_offsets(key, mark.encode())
     if mark == _NO_RANGES:
         raise NoRanges
     return mark
@@ -61,11 +63,7 @@ def _from_cache(url: str, stat: Stat, storage: Storage) -> str | None:
 
 
 def _from_store(url: str, stat: Stat, storage: Storage) -> str:
-    size = stat.size or 0
-
-    def read(start: int, stop: int) -> bytes:
-        return b"".join(storage.fetcher.chunks(url, stat, start, stop)) if start < stop else b""
-
+    size, read = stat.size or 0, functools.partial(storage.fetcher.read, url, stat)
     try:
         head = read(0, min(size, _WINDOW_BYTES))
         if not is_compressed(head):

@@ -20,13 +20,21 @@ import numpy as np
 from ray_wds.base.system.locks import Handle
 from ray_wds.data.shards.members import EXTENT, group_members
 from ray_wds.data.shards.tar import list_tar
+from ray_wds.data.shards.tar_plain import ReadAt
 
 _ROW = struct.Struct("<QI")
 _ROW_AND_NEXT_START = struct.Struct("<QIQ")
 _FOOTER = struct.Struct("<8s32sQQQ??")
-_MAGIC = b"rwdsidx1"
 _CHECKED_BYTES = 4096
-_MAGIC_IF_REPEATS = b"rwdsidr1"  # the first release refuses such shards, so it need not know this
+# The magic tells whether keys repeat and whether there are links. The first release, which may
+# share the cache, knows only the first, and scans the other shards again.
+_MAGICS = {
+    (False, False): b"rwdsidx1",
+    (True, False): b"rwdsidr1",
+    (False, True): b"rwdsidl1",
+    (True, True): b"rwdsidb1",
+}
+_FLAGS = {magic: flags for flags, magic in _MAGICS.items()}
 
 # `look_up` runs once per sample, so it is spared these attribute look-ups.
 _ROW_BYTES, _EXTENT_BYTES, _unpack_row = _ROW.size, EXTENT.size, _ROW_AND_NEXT_START.unpack_from
@@ -41,10 +49,11 @@ class Summary(NamedTuple):
     offsets_bytes: int  # of the rows and records; 0 if only the footer was kept
     in_place: bool  # only the first release reads this, and it may share the cache with us
     closed: bool  # whether the tar has its end blocks
-    repeats_keys: bool = False  # whether several samples have one key; the magic tells it
+    repeats_keys: bool = False  # whether several samples have one key
+    has_links: bool = False
 
     def footer(self) -> bytes:
-        return _FOOTER.pack(_MAGIC_IF_REPEATS if self.repeats_keys else _MAGIC, *self[:-1])
+        return _FOOTER.pack(_MAGICS[self.repeats_keys, self.has_links], *self[:-2])
 
 
 class Offsets:
@@ -63,12 +72,26 @@ class Offsets:
         if size < _FOOTER.size:
             return None
         magic, *fields = _FOOTER.unpack(pread(file.fd, _FOOTER.size, size - _FOOTER.size))
-        summary = Summary._make([*fields, magic == _MAGIC_IF_REPEATS])
+        if magic not in _FLAGS:
+            return None
+        summary = Summary._make([*fields, *_FLAGS[magic]])
         start = summary.tar_bytes if after_tar else 0
-        is_ours = magic in (_MAGIC, _MAGIC_IF_REPEATS)
-        if not is_ours or size != start + summary.offsets_bytes + _FOOTER.size:
+        if size != start + summary.offsets_bytes + _FOOTER.size:
             return None
         return cls(file, summary, after_tar)
+
+    @classmethod
+    def in_memory(cls, data: bytes) -> "Offsets":
+        """Return the offsets that `scan_tar` made, without any file on a disk."""
+        offsets = cls.in_file(Handle.in_memory([data]))
+        assert offsets is not None
+        return offsets
+
+    def __len__(self) -> int:
+        return self.summary.samples
+
+    def __bool__(self) -> bool:
+        return True
 
     def table(self) -> bytes:
         """Return the rows and records."""
@@ -123,10 +146,10 @@ class Offsets:
 
 
 def scan_tar(
-    fd: int, size: int, shard: str, version: bytes, in_place: bool
+    read: ReadAt, size: int, shard: str, version: bytes, in_place: bool
 ) -> tuple[Summary, bytes]:
-    """Scan the tar in the first `size` bytes of `fd`. Return its summary and its offsets."""
-    listing = list_tar(fd, size, shard)
+    """Scan a tar of `size` bytes. Return its summary and its offsets."""
+    listing = list_tar(read, size, shard)
     keys, samples, repeats = group_members(listing, shard)
     records = [
         b"".join(fields.values()) + "\0".join((key, *fields)).encode("utf-8", "surrogateescape")
@@ -135,7 +158,8 @@ def scan_tar(
     rows_bytes = _ROW.size * (len(records) + 1)
     starts = list(itertools.accumulate(map(len, records), initial=rows_bytes))
     rows = map(_ROW.pack, starts, [*map(len, samples), 0])
-    summary = Summary(version, len(samples), size, starts[-1], in_place, listing.closed, repeats)
+    flags = in_place, listing.closed, repeats, listing.has_links
+    summary = Summary(version, len(samples), size, starts[-1], *flags)
     return summary, b"".join([*rows, *records, summary.footer()])
 
 

@@ -1,6 +1,5 @@
 """Walks a tar's headers. Unlike `tarfile`, it is fast and never stops silently at damage."""
 
-import os
 import posixpath
 from dataclasses import dataclass, field
 from zlib import adler32
@@ -8,7 +7,7 @@ from zlib import adler32
 from ray_wds.base.errors import ShardError, printable
 from ray_wds.base.limits import MAX_END_PADDING_BYTES, MAX_HEADER_BYTES, MAX_MEMBER_BYTES
 from ray_wds.data.shards.links import Link, resolve_links
-from ray_wds.data.shards.tar_plain import TAR_BLOCK, list_plain_start
+from ray_wds.data.shards.tar_plain import TAR_BLOCK, ReadAt, list_plain_start
 
 _RECORD = 20 * TAR_BLOCK  # what GNU tar and Python pad an archive to
 _ZERO_BLOCK = bytes(TAR_BLOCK)
@@ -28,25 +27,32 @@ class Listing:
     files: list[tuple[str, int, int]] = field(default_factory=list)
     dangling: dict[str, str] = field(default_factory=dict)  # link -> its target outside the tar
     closed: bool = False  # whether end-of-archive blocks follow the last member
+    has_links: bool = False
 
 
-def list_tar(fd: int, size: int, shard: str) -> Listing:
-    """List the first `size` bytes of `fd`, verifying every header. `shard` is for messages."""
+def list_tar(read: ReadAt, size: int, shard: str, is_part: bool = False) -> Listing:
+    """List `size` bytes of a tar, verifying every header. `shard` is for messages.
+
+    With `is_part` they are a range of it, so any run of zeros may be the end of an archive.
+    """
     if size == 0:
         raise ShardError(f"{shard} is an empty file. {_REFETCH}")
-    files, at = list_plain_start(fd, size)
+    files, at = list_plain_start(read, size)
     listing = Listing(files)
     links: dict[int, Link] = {}  # by their index in `files`
     archive_ends: list[int] = []  # the length of `files` at each
     extended: dict[bytes, bytes] = {}  # what extension headers say about the next member
-    read_header = _HeaderReader(fd, size).read
+    read_header = _HeaderReader(read, size).read
     archive_start = 0  # of the current one, where several are concatenated
 
     while at < size:
         header = read_header(at)
         if not _has_unsigned_checksum(header):
+            if header == _ZERO_BLOCK and is_part:
+                at += TAR_BLOCK
+                continue
             if header == _ZERO_BLOCK and not extended:
-                at = archive_start = _skip_end_blocks(fd, size, shard, at, archive_start)
+                at = archive_start = _skip_end_blocks(read, size, shard, at, archive_start)
                 archive_ends.append(len(files))
                 listing.closed = at >= size
                 continue
@@ -68,7 +74,7 @@ def list_tar(fd: int, size: int, shard: str) -> Listing:
         at = start + length + -length % TAR_BLOCK  # data is padded to whole blocks
 
         if kind in _EXTENSIONS:
-            extended |= _read_extension(fd, shard, kind, start, length)
+            extended |= _read_extension(read, shard, kind, start, length)
         elif kind not in _IGNORED:
             if kind in (_HARD_LINK, _SYMLINK):
                 links[len(files)] = Link(_link_target(name, header, extended), kind == _HARD_LINK)
@@ -81,6 +87,7 @@ def list_tar(fd: int, size: int, shard: str) -> Listing:
     if extended:
         raise ShardError(f"{shard} is truncated: it ends inside a header. {_REFETCH}")
     if links:
+        listing.has_links = True
         listing.dangling = resolve_links(files, links, archive_ends)
     return listing
 
@@ -88,8 +95,8 @@ def list_tar(fd: int, size: int, shard: str) -> Listing:
 class _HeaderReader:
     """Reads far ahead among small members, and little more than the headers among large ones."""
 
-    def __init__(self, fd: int, size: int) -> None:
-        self._fd, self._size = fd, size
+    def __init__(self, read: ReadAt, size: int) -> None:
+        self._read, self._size = read, size
         self._buffer = b""
         self._start = self._end = 0  # of the buffer, in the file
 
@@ -97,7 +104,7 @@ class _HeaderReader:
         if at + TAR_BLOCK > self._end:
             is_near = at - self._end < 8192
             length = min(max(2 * len(self._buffer), 4096), 1 << 20) if is_near else 4096
-            self._buffer = os.pread(self._fd, min(length, self._size - at), at)
+            self._buffer = self._read(min(length, self._size - at), at)
             self._start, self._end = at, at + len(self._buffer)
         return self._buffer[at - self._start : at - self._start + TAR_BLOCK]
 
@@ -137,6 +144,14 @@ def is_tar_header(block: bytes) -> bool:
     return _has_checksum(block, sum(block[:148] + block[156:TAR_BLOCK]))
 
 
+def has_size(block: bytes, size: int) -> bool:
+    """Tell whether a block is the header of a member of this size."""
+    try:
+        return is_tar_header(block) and _name_and_length(block, {})[1] == size
+    except ValueError:
+        return False
+
+
 def _has_signed_checksum(block: bytes) -> bool:
     """Old Sun and NeXT tars summed the bytes as signed."""
     return _has_checksum(block, sum(memoryview(block[:148] + block[156:]).cast("b")))
@@ -162,13 +177,15 @@ def _decimal(text: bytes) -> int:
     return int(text)
 
 
-def _read_extension(fd: int, shard: str, kind: int, start: int, length: int) -> dict[bytes, bytes]:
+def _read_extension(
+    read: ReadAt, shard: str, kind: int, start: int, length: int
+) -> dict[bytes, bytes]:
     if length > MAX_HEADER_BYTES:
         raise ShardError(
             f"{shard} has an extended header of {length:,} bytes at byte {start:,}, "
             f"over the limit of {MAX_HEADER_BYTES:,}."
         )
-    data = os.pread(fd, length, start)
+    data = read(length, start)
     if kind in b"LK":
         return {b"path" if kind == ord("L") else b"linkpath": data.partition(b"\0")[0]}
     records = {b"": b""}  # never empty, so that a header with no member after it is noticed
@@ -209,11 +226,11 @@ def _check_supported(
         )
 
 
-def _skip_end_blocks(fd: int, size: int, shard: str, start: int, archive_start: int) -> int:
+def _skip_end_blocks(read: ReadAt, size: int, shard: str, start: int, archive_start: int) -> int:
     """Return where the next concatenated archive begins. Zeros that no tar pads with are a gap."""
-    zeros = os.pread(fd, min(4 * _RECORD, size - start), start)
+    zeros = read(min(4 * _RECORD, size - start), start)
     if not zeros.strip(b"\0"):
-        zeros = os.pread(fd, min(MAX_END_PADDING_BYTES, size - start), start)
+        zeros = read(min(MAX_END_PADDING_BYTES, size - start), start)
     run = len(zeros) - len(zeros.lstrip(b"\0"))
     if start + run == size:
         return size

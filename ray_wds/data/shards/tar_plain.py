@@ -4,11 +4,13 @@ It follows the sizes alone, and then verifies all the headers at once. It gives 
 that is unusual or wrong, where `tar.list_tar` takes over and says what it is.
 """
 
-import os
+from collections.abc import Callable
 
 import numpy as np
 
 from ray_wds.base.limits import MAX_MEMBER_BYTES
+
+ReadAt = Callable[[int, int], bytes]  # takes a length and an offset, as pread does
 
 TAR_BLOCK = 512
 _AT_ONCE = 1024  # headers: they stay in the CPU's cache
@@ -16,12 +18,12 @@ _PLAIN_FILE = ord("0")
 _OCTAL = 8 ** np.arange(5, -1, -1)
 
 
-def list_plain_start(fd: int, size: int) -> tuple[list[tuple[str, int, int]], int]:
+def list_plain_start(read: ReadAt, size: int) -> tuple[list[tuple[str, int, int]], int]:
     """Return (name, offset, size) of the leading plain files, and where the next header is."""
     files: list[tuple[str, int, int]] = []
     at = 0
     while True:
-        headers, starts, sizes, end = _follow(fd, size, at)
+        headers, starts, sizes, end = _follow(read, size, at)
         names = _verified_names(headers)
         files += zip(names, starts, sizes, strict=False)
         if len(names) < len(headers):
@@ -31,7 +33,7 @@ def list_plain_start(fd: int, size: int) -> tuple[list[tuple[str, int, int]], in
         at = end
 
 
-def _follow(fd: int, size: int, at: int) -> tuple[list[bytes], list[int], list[int], int]:
+def _follow(read: ReadAt, size: int, at: int) -> tuple[list[bytes], list[int], list[int], int]:
     """Return unverified headers from `at` on, their data's offsets and sizes, and the end."""
     headers, starts, sizes = [], [], []
     buffer, base, buffered, read_size = b"", at, 0, 1024
@@ -40,7 +42,7 @@ def _follow(fd: int, size: int, at: int) -> tuple[list[bytes], list[int], list[i
         if i + TAR_BLOCK > buffered:
             # Read far ahead among small members, and only the headers among large ones.
             read_size = min(2 * read_size, 1 << 17) if i - buffered < 8192 else 2048
-            buffer = os.pread(fd, read_size, at)
+            buffer = read(read_size, at)
             base, buffered, i = at, len(buffer), 0
         header = buffer[i : i + TAR_BLOCK]
         try:

@@ -5,7 +5,7 @@ A shard goes by its number: its index in `Catalog.urls`.
 
 import threading
 import warnings
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property
 
 import numpy as np
@@ -14,34 +14,22 @@ from ray_wds.base.errors import ConfigError, ShardError, tidy
 from ray_wds.data.shards.access import access_to, any_is_fetched
 from ray_wds.data.shards.access.base import Access, Staged
 from ray_wds.data.shards.offsets import Summary
-from ray_wds.data.shards.shard import Shard
+from ray_wds.data.shards.ranges.ranged_shard import Map
+from ray_wds.data.shards.shard import Sample, Shard
 from ray_wds.data.source.content import ContentSampler
 from ray_wds.data.source.counts import count_files
+from ray_wds.data.source.counts.census import UNKNOWN, Census
 from ray_wds.data.source.counts.count_formats import CountFile, Match
 from ray_wds.data.source.counts.folders import check_folder
 from ray_wds.data.source.counts.presence import missing_files, overstated
 from ray_wds.data.source.counts.scan import scan
+from ray_wds.data.source.ranges import SourceRanges
 from ray_wds.data.source.repeated_keys import RepeatedKeysWarning
 from ray_wds.data.storage.locations import digest, file_name, redact
 from ray_wds.data.storage.patterns import expand
 from ray_wds.data.storage.storage import Storage
 
 Counts = str | Mapping[str, int] | bool  # `DataSource`'s argument of that name
-_UNKNOWN = -1
-
-
-class _Census:
-    """What has been declared or found about each shard."""
-
-    def __init__(self, shards: int) -> None:
-        self.counts = np.full(shards, _UNKNOWN, np.int64)
-        self.sizes = np.zeros(shards, np.int64)  # in bytes; 0 where not known
-        self.origins = np.full(shards, None, object)  # the file that declared the count, if any
-
-    def declare(self, shards: slice | list[int], facts: CountFile | Match) -> None:
-        self.counts[shards] = facts.counts
-        self.sizes[shards] = facts.sizes
-        self.origins[shards] = facts.origin
 
 
 class ShardList:
@@ -85,7 +73,10 @@ class Catalog(ShardList):
         self.storage = storage
         self._given = counts
         self._listing_files: dict[int, CountFile] = {}  # among the patterns, by their first shard
-        self._census: _Census | None = None
+        self._declared: Census | None = None
+        self._census: Census | None = None  # the same object, once the scan has completed it
+        self._ranges: SourceRanges | None = None
+        self._lock = threading.RLock()
         self._all_are_present = False
         self.repeated_keys = RepeatedKeysWarning()
 
@@ -120,16 +111,40 @@ class Catalog(ShardList):
         return self._census.counts
 
     @property
+    def declared(self) -> Census:
+        """What files say about the shards, with whatever a scan has added. This scans nothing."""
+        with self._lock:
+            if self._declared is None:
+                census = Census(len(self.urls))
+                if self._given is not False:
+                    self._read_declarations(census)
+                self._declared = census
+            return self._declared
+
+    @property
+    def ranges(self) -> SourceRanges:
+        """The way to read these shards by byte range."""
+        with self._lock:
+            if self._ranges is None:
+                may_look = self._given is not False
+                self._ranges = SourceRanges(self.urls, self.declared, self.storage, may_look)
+            return self._ranges
+
+    @property
     def known_sizes(self) -> np.ndarray:
         """The bytes of those shards whose size is known without asking."""
-        if self._census is None:
+        if self._declared is None:
             return np.zeros(0, np.int64)
-        return self._census.sizes[self._census.sizes > 0]
+        return self._declared.sizes[self._declared.sizes > 0]
 
     @cached_property
     def is_fetched(self) -> bool:
         """Whether shards go through the cache, because they are remote or compressed."""
         return any_is_fetched(self.urls)
+
+    @cached_property
+    def is_remote(self) -> bool:
+        return not all(url.startswith("/") for url in self.urls)
 
     @property
     def parts(self) -> list["Catalog"]:
@@ -139,14 +154,36 @@ class Catalog(ShardList):
         """Return which of `parts` has a shard, and the shard's number there."""
         return 0, shard
 
-    def fetched_among(self, shards: list[int]) -> list[int]:
-        """Leave out the shards of parts that are read in place."""
-        return shards
-
     def open(self, shard: int) -> Shard:
         """Open a shard, first fetching it if need be."""
         access = access_to(self.urls[shard], self.storage)
         return self._checked(shard, access, access.open(counted=self._census is not None))
+
+    def read_ranges(
+        self,
+        shard: int,
+        numbers: Sequence[int],
+        each: Map = map,
+        cancel: threading.Event | None = None,
+    ) -> list[Sample]:
+        """Read samples by range where that works, and else from the open shard."""
+        found = self.ranges.read(shard, numbers, each, cancel)
+        if found is None:
+            with self.open(shard) as opened:
+                samples = list(map(opened.read, numbers))
+                opened.check_untouched()
+            return samples
+        about = {"__key__": None, "__url__": redact(self.urls[shard])}
+        if self._label is not None:
+            about["__source__"] = self._label
+        return [about | found[number] for number in numbers]
+
+    def count(self, shard: int) -> int:
+        """Return one shard's samples, without counting the others'."""
+        if self._declared is not None and self._declared.counts[shard] != UNKNOWN:
+            return int(self._declared.counts[shard])
+        with self.open(shard) as opened:
+            return opened.summary.samples
 
     def stage(self, shard: int, urgent: bool, cancel: threading.Event | None = None) -> Staged:
         """Make a shard readable without the network. See `Access.stage`."""
@@ -192,7 +229,7 @@ class Catalog(ShardList):
         assert self._census is not None
         return self._wrong_count(self._census, shard, found)
 
-    def _wrong_count(self, census: _Census, shard: int, found: int) -> ShardError:
+    def _wrong_count(self, census: Census, shard: int, found: int) -> ShardError:
         what = f"{redact(self.urls[shard])} holds {found:,} samples, but"
         origin, expected = census.origins[shard], int(census.counts[shard])
         if origin:
@@ -219,18 +256,16 @@ class Catalog(ShardList):
         if summary.repeats_keys:
             self.repeated_keys.note(self.urls[shard])
 
-    def _take_census(self) -> _Census:
-        urls = self.urls
-        census = _Census(len(urls))
-        if self._given is not False:
-            self._read_declarations(census)
+    def _take_census(self) -> Census:
+        urls, census = self.urls, self.declared
         # A shard that is declared empty would never be opened, so a wrong zero would go unnoticed.
         unsure = np.flatnonzero(census.counts <= 0).tolist() + overstated(urls, census.counts)
         self.check_present(unsure)
-        summaries = scan([urls[shard] for shard in unsure], self.storage)
+        undeclared = [urls[shard] for shard in unsure if census.counts[shard] == UNKNOWN]
+        summaries = scan([urls[shard] for shard in unsure], self.storage, undeclared)
         unclosed = []
         for shard, summary in zip(unsure, summaries, strict=True):
-            if census.counts[shard] not in (_UNKNOWN, summary.samples):
+            if census.counts[shard] not in (UNKNOWN, summary.samples):
                 raise self._wrong_count(census, shard, summary.samples)
             census.counts[shard] = summary.samples
             census.sizes[shard] = summary.tar_bytes
@@ -239,15 +274,15 @@ class Catalog(ShardList):
             if not summary.closed:
                 unclosed.append(urls[shard])
         if unclosed:
-            _warn_of_missing_end_blocks(unclosed)
+            warn_of_missing_end_blocks(unclosed)
         return census
 
-    def _read_declarations(self, census: _Census) -> None:
+    def _read_declarations(self, census: Census) -> None:
         for first, listing in self._listing_files.items():
             census.declare(slice(first, first + len(listing.names)), listing)
-        rest = np.flatnonzero(census.counts == _UNKNOWN).tolist()
+        rest = np.flatnonzero(census.counts == UNKNOWN).tolist()
         if self._given is True:
-            matches = list(count_files.discover(self.urls, rest, self.storage.fetcher))
+            matches = list(count_files.discover(self.urls, rest, self.storage))
         else:
             matches = [self._match_given(rest)]
         for match in matches:
@@ -265,7 +300,7 @@ class Catalog(ShardList):
         return match
 
 
-def _warn_of_missing_end_blocks(urls: list[str]) -> None:
+def warn_of_missing_end_blocks(urls: list[str]) -> None:
     others = f" (and {len(urls) - 1:,} more)" if len(urls) > 1 else ""
     message = (
         f"{redact(urls[0])}{others} has no end blocks: its writer was never closed, or it was "

@@ -15,7 +15,7 @@ from ray_wds.base.sizes import parse_size
 from ray_wds.base.values import as_number, as_optional_count, as_path, meant_switch
 from ray_wds.data.shards.shard import Sample
 from ray_wds.data.shards.stamps import Pins, Stamp
-from ray_wds.data.source.catalog import Counts
+from ray_wds.data.source.catalog import Catalog, Counts
 from ray_wds.data.source.joined_catalog import AnyCatalog, JoinedCatalog
 from ray_wds.data.source.parts import OpenPart, Part
 from ray_wds.data.source.source_view import SourceView
@@ -45,7 +45,7 @@ class DataSource:
         cache_dir: Where offsets and fetched shards go. None means `RAY_WDS_CACHE` or the user's
             cache folder, looked up by each process that reads.
         cache_size: The most that fetched shards may take on a node, in bytes or like "50GB".
-            None means half of the free disk.
+            None means half of the free disk. 0 uses no disk, and needs shards with offsets.
         counts: True looks beside the shards for a file of their counts and scans the rest; False
             always scans. Or name such a file, or map file names to counts.
         timeout_s: How long a transfer may be silent, or only drip, before it is tried again.
@@ -173,14 +173,21 @@ class DataSource:
         index %= total
         shard = int(np.searchsorted(self._ends, index, side="right"))
         item = int(index - self._ends[shard] + self.view.counts[shard])
-        return self._read(shard, range(item, item + 1))[0][0]
+        part, _ = self.catalog.part_of(shard)
+        by_range = self._has_ranges(self.catalog.parts[part])
+        return self._read(shard, range(item, item + 1), by_range)[0][0]
 
     def __iter__(self) -> Iterator[Any]:
         counts = self.view.counts.tolist()
         pins = Pins(self.catalog.urls)
         for shard, count in enumerate(counts):
-            for start in range(0, count, _READ_AT_ONCE):
-                items, stamp = self._read(shard, range(start, min(start + _READ_AT_ONCE, count)))
+            part = self.catalog.parts[self.catalog.part_of(shard)[0]]
+            # Without a cache, opening a shard fetches it. So it is read by range, or all at once.
+            is_uncached = part.storage.cache.is_off and part.is_fetched
+            by_range = is_uncached and self._has_ranges(part)
+            at_once = max(1, count) if is_uncached and not by_range else _READ_AT_ONCE
+            for start in range(0, count, at_once):
+                items, stamp = self._read(shard, range(count)[start : start + at_once], by_range)
                 pins.check({shard: stamp})
                 yield from items
 
@@ -234,13 +241,23 @@ class DataSource:
         changed.parts = tuple(parts)
         return changed
 
-    def _read(self, shard: int, items: range) -> tuple[list[Any], Stamp]:
+    @staticmethod
+    def _has_ranges(part: Catalog) -> bool:
+        return part.is_remote and part.ranges.obstacle is None
+
+    def _read(self, shard: int, items: range, by_range: bool) -> tuple[list[Any], Stamp]:
         """Read some of a shard's items. No cache entry stays open for the caller."""
         numbers = [self.view.samples_of(shard, item) for item in items]
-        with self.catalog.open(shard) as opened:
-            groups = [list(map(opened.read, group)) for group in numbers]
-            opened.check_untouched()
-        return groups if self.view.is_grouped else [group[0] for group in groups], opened.stamp
+        if by_range:
+            part, within = self.catalog.part_of(shard)
+            wanted = [number for group in numbers for number in group]
+            samples = iter(self.catalog.parts[part].read_ranges(within, wanted))
+            groups, stamp = [[next(samples) for _ in group] for group in numbers], Stamp(None, None)
+        else:
+            with self.catalog.open(shard) as opened:
+                groups, stamp = [list(map(opened.read, group)) for group in numbers], opened.stamp
+                opened.check_untouched()
+        return groups if self.view.is_grouped else [group[0] for group in groups], stamp
 
 
 def _calls() -> Any:
@@ -260,7 +277,9 @@ def _checked_options(
     """Check the arguments, and make their paths absolute so that any process reads them alike."""
     return {
         "cache_dir": None if cache_dir is None else absolute(as_path("cache_dir", cache_dir)),
-        "cache_size": None if cache_size is None else parse_size("cache_size", cache_size),
+        "cache_size": None
+        if cache_size is None
+        else parse_size("cache_size", cache_size, may_be_zero=True),
         "counts": checked_counts(counts),
         "timeout_s": as_number("timeout_s", timeout_s, positive=True),
         "retries": as_optional_count("retries", retries, least=0),

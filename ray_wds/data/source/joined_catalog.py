@@ -39,11 +39,6 @@ class JoinedCatalog(ShardList):
     def is_fetched(self) -> bool:
         return any(part.is_fetched for part in self._parts)
 
-    def fetched_among(self, shards: list[int]) -> list[int]:
-        if all(part.is_fetched for part in self._parts):
-            return shards
-        return [shard for shard in shards if self._parts[self.part_of(shard)[0]].is_fetched]
-
     def part_of(self, shard: int) -> tuple[int, int]:
         part = bisect.bisect_right(self._firsts, shard) - 1
         return part, shard - self._firsts[part]
@@ -51,6 +46,10 @@ class JoinedCatalog(ShardList):
     def open(self, shard: int) -> Shard:
         part, within = self.part_of(shard)
         return self._parts[part].open(within)
+
+    def count(self, shard: int) -> int:
+        part, within = self.part_of(shard)
+        return self._parts[part].count(within)
 
     def stage(self, shard: int, urgent: bool, cancel: threading.Event | None = None) -> Staged:
         part, within = self.part_of(shard)

@@ -42,13 +42,17 @@ class Part(NamedTuple):
         return f"DataSource({'::'.join(map(redact, self.patterns))!r}){calls}"
 
 
+def storage_for(options: dict[str, Any]) -> Storage:
+    cache = Cache(options["cache_dir"], options["cache_size"])
+    return Storage(cache, Fetcher(options["timeout_s"], options["retries"]))
+
+
 class OpenPart:
     """A part with what has been found out about it. Nothing is read before it is needed."""
 
     def __init__(self, part: Part) -> None:
         self._part, options = part, part.options
-        cache = Cache(options["cache_dir"], options["cache_size"])
-        storage = Storage(cache, Fetcher(options["timeout_s"], options["retries"]))
+        storage = storage_for(options)
         self._has_file = is_view_file(part.patterns[0])
         listed = (lambda: self._file.urls) if self._has_file else None
         self.catalog = Catalog(part.patterns, options["counts"], storage, listed, part.label)
@@ -76,7 +80,7 @@ class OpenPart:
     def in_tar(self, shard: int) -> "Selection":
         from ray_wds.data.source.views.columns import ShardColumns
 
-        with ShardColumns(self.catalog.urls[shard], self.catalog.storage) as columns:
+        with ShardColumns(self.catalog, shard) as columns:
             return columns.checked(self.selections[shard], in_table=False)
 
     @cached_property

@@ -1,6 +1,7 @@
 """The view of a whole source: how many items each shard has, and which samples make each."""
 
 import logging
+import threading
 import warnings
 from collections.abc import Sequence
 from functools import cached_property
@@ -45,6 +46,8 @@ class SourceView:
         self._in_tar: dict[int, Selection] = {}  # those that were checked against their tars
         self._unpacked: dict[int, Items] = {}  # the oldest first
         self._unpacked_bytes = 0
+        self._unpacking = threading.Lock()
+        self._preparing: dict[int, threading.Lock] = {}
 
     def __str__(self) -> str:
         return shortened(" + ".join(map(str, self._parts)), 300)
@@ -76,6 +79,18 @@ class SourceView:
             raise ConfigError(f"{self} joins groups with single samples. Group all parts, or none.")
         return kinds.pop()
 
+    @property
+    def is_scattered(self) -> bool:
+        """Whether the samples of a group lie all over their shard, as those of a bucket do."""
+        groupings = (each.grouping for each in self.selections) if self.is_grouped else ()
+        return any(grouping and grouping.kind == "bucket" for grouping in groupings)
+
+    @property
+    def samples_per_item(self) -> float:
+        if not self.is_grouped:
+            return 1
+        return sum(len(each.selected()) for each in self.selections) / int(self.counts.sum())
+
     @cached_property
     def selections(self) -> list["Selection"]:
         selections = [selection for part in self._parts for selection in part.selections]
@@ -104,20 +119,26 @@ class SourceView:
     def prepare(self, shard: int) -> "Selection":
         """Check a shard's selection against its tar, whose numbers it then has. Any thread may."""
         if shard not in self._in_tar:
-            part, within = self._catalog.part_of(shard)
-            self._in_tar[shard] = self._parts[part].in_tar(within)
+            with self._preparing.setdefault(shard, threading.Lock()):
+                if shard not in self._in_tar:
+                    part, within = self._catalog.part_of(shard)
+                    self._in_tar[shard] = self._parts[part].in_tar(within)
+            self._preparing.pop(shard, None)
         return self._in_tar[shard]
 
     def items(self, shard: int) -> Items:
         """Return which samples a shard's items are. This may fetch the shard and its table."""
-        if shard not in self._unpacked:
-            self._unpacked[shard] = items = _unpack(self.prepare(shard))
-            self._unpacked_bytes += items.samples.nbytes
+        items = self._unpacked.get(shard)
+        if items is not None:
+            return items
+        items = _unpack(self.prepare(shard))
+        with self._unpacking:
+            if self._unpacked.setdefault(shard, items) is items:
+                self._unpacked_bytes += items.samples.nbytes
             while self._unpacked_bytes > _UNPACKED_BUDGET_BYTES and len(self._unpacked) > 1:
-                self._unpacked_bytes -= self._unpacked.pop(
-                    next(iter(self._unpacked))
-                ).samples.nbytes
-        return self._unpacked[shard]
+                oldest = self._unpacked.pop(next(iter(self._unpacked)))
+                self._unpacked_bytes -= oldest.samples.nbytes
+        return items
 
     def samples_of(self, shard: int, item: int) -> list[int]:
         return [item] if self.is_whole else self.items(shard).samples_of(item)

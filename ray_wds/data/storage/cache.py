@@ -2,6 +2,8 @@
 
     shards/KEY.part    being written: locked by its writer, and as long as the room it reserved
     shards/KEY.tar     whole: its readers hold a shared lock, and it is never evicted under them
+    shards/KEY.ranges  some of a shard's samples; see `range_cache`
+    plans/             the room that running loaders need; see `loader.fetching.room`
     claims/KEY         locked, shared, by loaders that will read the shard soon
     index/AB/KEY       the offsets of a shard that was scanned, or the mark of its content
     ledger, queue      see `cache_ledger`
@@ -25,7 +27,7 @@ from ray_wds.base.errors import ConfigError
 from ray_wds.base.sizes import format_size
 from ray_wds.base.system.locks import LONGEST_WAIT_S, Handle, exclusive, is_held
 from ray_wds.base.system.waits import WaitTimer
-from ray_wds.data.storage.cache_ledger import DRAFT, ENTRY, Ledger
+from ray_wds.data.storage.cache_ledger import DRAFT, ENTRY, RANGES, Ledger
 
 DEFAULT_SHARE = 0.5  # of the disk's free space, counting the cache itself as free
 _POLL_S = 0.05
@@ -44,12 +46,13 @@ class Cancelled(Exception):
 
 
 class Cache:
-    """One process's view of the cache folder. `size` bounds the shards in it."""
+    """One process's view of the cache folder. `size` bounds the shards in it; 0 turns it off."""
 
     def __init__(self, folder: str | None, size: int | None) -> None:
         folder = folder or os.environ.get("RAY_WDS_CACHE") or platformdirs.user_cache_dir("ray_wds")
         self.folder = os.path.abspath(os.path.expanduser(folder))
         self._size = size
+        self.is_off = size == 0
         self._shards = os.path.join(self.folder, "shards")
         self._claims = os.path.join(self.folder, "claims")
 
@@ -62,6 +65,8 @@ class Cache:
 
     def is_read_only(self) -> bool:
         """Tell whether the cache can only serve what it holds already."""
+        if self.is_off:
+            return True
         folder = self._shards if os.path.exists(self._shards) else self.folder
         return os.path.exists(folder) and not os.access(folder, os.W_OK, effective_ids=True)
 
@@ -85,6 +90,9 @@ class Cache:
             os.replace(draft, path)
         finally:
             _remove(draft)
+
+    def ranges_path(self, key: str) -> str:
+        return f"{self._shards}/{key}{RANGES}"
 
     def open(self, key: str) -> Handle | None:
         """Open a whole entry, which stays until the handle is closed."""
@@ -191,6 +199,22 @@ class Cache:
                 )
         if excess > 0:
             raise NoRoom(size)
+
+    def make_spare_room(self, ledger: Ledger, size: int, idle_since_ns: int) -> bool:
+        """Evict only what nobody has used since a time. Return whether `size` bytes then fit."""
+        used = ledger.used_bytes()
+        excess = used + size - self._limit(used)
+        for is_second_look in (False, True):
+            if excess > 0 and is_second_look:
+                ledger.queue_all()
+            queued = ledger.queued()
+            while excess > 0:
+                path = next(queued, None)
+                if path is None or os.stat(path).st_mtime_ns >= idle_since_ns:
+                    break
+                if not is_held(self._claim_of(path)):
+                    excess -= self._evict(ledger, path)
+        return excess <= 0
 
     def _evict_queued(self, ledger: Ledger, excess: int, claimed: list[str]) -> int:
         """Evict the oldest entries, add those passed over to `claimed`, and return the excess."""

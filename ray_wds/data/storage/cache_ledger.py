@@ -14,7 +14,7 @@ from collections.abc import Iterator
 
 from ray_wds.base.system.locks import is_held
 
-ENTRY, DRAFT = ".tar", ".part"
+ENTRY, RANGES, DRAFT = ".tar", ".ranges", ".part"
 
 
 class Ledger:
@@ -64,6 +64,13 @@ class Ledger:
         os.replace(draft, entry)
         self._entry_bytes += os.stat(entry).st_size
 
+    def grow(self, fd: int, size: int) -> int:
+        """Lengthen an entry, and return where the new bytes begin."""
+        end = os.fstat(fd).st_size
+        os.ftruncate(fd, end + size)
+        self._entry_bytes += size
+        return end
+
     def remove(self, entry: str) -> int:
         """Remove an entry if it is there, and return the bytes that this frees."""
         try:
@@ -80,7 +87,7 @@ class Ledger:
         for file in list(os.scandir(self._shards)):
             if file.name.endswith(DRAFT):
                 self._drafts.append(file.name)
-            elif file.name.endswith(ENTRY):
+            elif file.name.endswith((ENTRY, RANGES)):
                 with contextlib.suppress(FileNotFoundError):
                     status = file.stat()
                     self._entry_bytes += status.st_size

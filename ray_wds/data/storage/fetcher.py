@@ -44,12 +44,15 @@ class Fetcher:
 
     `period` joins the version of objects that have none. It is fixed when the fetcher is made, so
     that a running source keeps its copies, and a later one fetches them again.
+
+    `on_bytes` is told the length of each chunk that arrives.
     """
 
     timeout_s: float
     retries: int | None = None
     cancel: threading.Event = field(default_factory=threading.Event)
     period: int = field(default_factory=_current_period)
+    on_bytes: Callable[[int], None] | None = None
 
     def stat(self, url: str) -> Stat:
         return self._dated(self.retry(url, store_for(url, self.timeout_s).stat))
@@ -77,6 +80,14 @@ class Fetcher:
                 raise ShardError(f"{redact(url)} is over the limit of {limit:,} bytes.")
         return bytes(data)
 
+    def read(self, url: str, stat: Stat, start: int, stop: int) -> bytes:
+        """Return a range of an object.
+
+        Raises:
+            NoRanges: If the store would send all that comes before it.
+        """
+        return b"".join(self.chunks(url, stat, start, stop)) if start < stop else b""
+
     def chunks(self, url: str, stat: Stat, start: int = 0, stop: int | None = None) -> Chunks:
         """Yield each byte from `start` to `stop`, by default the object's end, once. Or raise."""
         store = store_for(url, self.timeout_s)
@@ -101,6 +112,8 @@ class Fetcher:
                         attempts.note_answer()
                         if position - opened_at >= more_than_a_drip:
                             attempts.note_progress()
+                        if self.on_bytes:
+                            self.on_bytes(len(chunk))
                         yield chunk
                 if end is None or position == end:
                     attempts.note_progress()

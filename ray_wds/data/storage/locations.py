@@ -156,6 +156,12 @@ def _user_of(login: re.Match[str]) -> str:
     return login[0].rstrip("@").partition(":")[0] + "@"
 
 
+def has_neighbours(url: str) -> bool:
+    """Tell whether files beside this one can be named. A signature is for one object only."""
+    kind = scheme(url)
+    return kind != "pipe" and not (kind in ("http", "https") and "?" in url)
+
+
 def is_view_file(location: str) -> bool:
     kind = scheme(location)
     return kind != "pipe" and (split_query(location)[0] if kind else location).endswith(VIEW_SUFFIX)

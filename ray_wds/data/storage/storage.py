@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import errno
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
 from ray_wds.base.errors import ShardError
@@ -30,9 +30,21 @@ class Storage:
             self.remote_stats[url] = self.fetcher.stat(url)
         return self.remote_stats[url]
 
+    def stat_if_present(self, url: str) -> Stat | None:
+        """As `stat`, but return None for an object that is missing or forbidden."""
+        stat = self.remote_stats.get(url) or self.fetcher.stat_if_present(url)
+        if stat is not None and scheme(url):
+            self.remote_stats[url] = stat
+        return stat
+
     def cancelled_by(self, cancel: threading.Event) -> "Storage":
         """Return the same storage, whose transfers and waits end when `cancel` is set."""
         return dataclasses.replace(self, fetcher=dataclasses.replace(self.fetcher, cancel=cancel))
+
+    def reporting_to(self, on_bytes: Callable[[int], None]) -> "Storage":
+        """Return the same storage, which tells how many bytes it fetches."""
+        fetcher = dataclasses.replace(self.fetcher, on_bytes=on_bytes)
+        return dataclasses.replace(self, fetcher=fetcher)
 
     @contextlib.contextmanager
     def blaming_cache(self, url: str) -> Iterator[None]:

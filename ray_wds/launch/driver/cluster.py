@@ -71,22 +71,29 @@ def cluster_for(
         check_names(config)
         # On a cluster the samples are not counted here, since the workers share that scan.
         check_shards(config, config.num_workers or 1, count=local)
-    _set_default_environment(local)
-    # Ray's native crash handler also takes SIGTERM, to dump the stack and abort. Ray reads this
-    # variable when it is imported, so its workers keep that handler.
-    with environment(RAY_DISABLE_FAILURE_SIGNAL_HANDLER="1"):
-        importlib.import_module("ray")
-    sigterm.raise_if_received()
-
-    connection = _started_cluster(config) if local else _joined_cluster(address)
-    with connection:
-        sigterm.raise_if_received()
+    needed_cpus = (config.num_workers or 1) * _cpus_per_worker(config)
+    with connected(address, needed_cpus):
         workers = _worker_settings(config, local, one_worker_by_default)
         if options.backend == "nccl" and not workers.use_gpu:
             raise ConfigError("The nccl backend needs workers with GPUs. Leave out --backend.")
         if local or not (options.wait_for_nodes or _has_autoscaler()):
             _check_capacity(workers)
         yield workers
+
+
+@contextlib.contextmanager
+def connected(address: str | None, needed_cpus: float = 1) -> Iterator[None]:
+    """Join the cluster at an address, or without one start Ray on this machine."""
+    local = address in (None, "", "local")
+    _set_default_environment(local)
+    # Ray's native crash handler also takes SIGTERM, to dump the stack and abort. Ray reads this
+    # variable when it is imported, so its workers keep that handler.
+    with environment(RAY_DISABLE_FAILURE_SIGNAL_HANDLER="1"):
+        importlib.import_module("ray")
+    sigterm.raise_if_received()
+    with _started_cluster(needed_cpus) if local else _joined_cluster(address):
+        sigterm.raise_if_received()
+        yield
 
 
 def _set_default_environment(local: bool) -> None:
@@ -96,14 +103,13 @@ def _set_default_environment(local: bool) -> None:
 
 
 @contextlib.contextmanager
-def _started_cluster(config: TrainConfig) -> Iterator[None]:
+def _started_cluster(needed_cpus: float) -> Iterator[None]:
     """Run Ray on this machine, with enough logical CPUs for the workers even on fewer cores."""
     import ray
 
     from ray_wds.launch import ray_private
 
     _keep_token_out_of_home()
-    needed_cpus = (config.num_workers or 1) * _cpus_per_worker(config)
     cpus = max(usable_cores(), math.ceil(needed_cpus))
     with ray_private.without_cloud_lookup():
         # Ray's processes inherit the block. So a SIGTERM to all of a job's processes, as Slurm

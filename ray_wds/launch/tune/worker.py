@@ -16,6 +16,7 @@ import ray
 from ray import cloudpickle
 
 from ray_wds.base.system.scratch import Scratch, remove_abandoned
+from ray_wds.data.source.counts import over_cluster
 from ray_wds.launch import ray_private, reporting
 from ray_wds.launch.tune import files
 from ray_wds.launch.tune.messages import Event, Placement, RankInfo, Rendezvous, TrialSpec
@@ -49,6 +50,7 @@ class Worker:
 
     def __init__(self) -> None:
         self._tcp_store: Any = None  # Only rank 0 holds the store's server.
+        over_cluster.share_through(ray_private.ClusterTable())
         ray_private.serve_tune_calls(
             reporting.report,
             lambda: self._session.get_checkpoint(),

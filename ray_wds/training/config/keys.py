@@ -136,6 +136,11 @@ def as_size(name: str, value: Any) -> Any:
     return value
 
 
+def as_size_or_zero(name: str, value: Any) -> Any:
+    parse_size(name, value, may_be_zero=True)
+    return value
+
+
 def as_sides(name: str, value: Any) -> int | tuple[int, ...]:
     if np.ndim(value) == 0:
         return as_count(name, value)

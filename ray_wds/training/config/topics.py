@@ -159,8 +159,8 @@ class Loading:
     loader_workers: int = count("Loader processes per rank.", 2, least=0)
     stall_timeout_s: float = number("Stop when a sample takes this long; 0 never does.", 600.0)
     shuffle: bool = switch("Shuffle the training samples.", True)
-    shuffle_window: int | None = count("Shards mixed at a time: all if local, else 4.")
-    streams: int | None = count("Parts the shards are cut into: 1 if local, else the ranks.")
+    shuffle_window: int | None = count("Whole shards mixed at a time: all if local, else 4.")
+    streams: int | None = count("Parts that a pass is cut into; by default as the shards need.")
     drop_last: bool = switch("Drop an epoch's short last step.")
     resampled: bool = switch("Draw shards with replacement; needs steps_per_epoch.")
     steps_per_epoch: int | None = count("Epochs of this length, which carry on through the data.")
@@ -170,8 +170,13 @@ class Loading:
         "Cache folder; by default RAY_WDS_CACHE or the user's.", check=keys.as_location
     )
     cache_size: int | str | None = key(
-        "Like 50GB; by default half of the free disk.", check=keys.as_size
+        "Like 50GB, or 0 for no disk; by default half of the free disk.", check=keys.as_size_or_zero
     )
+    block_size: int | str | None = key(
+        "Fetch by range in blocks of this size, local shards too; 0 for whole shards.",
+        check=keys.as_size_or_zero,
+    )
+    fetch_memory: int | str = key("Blocks that a rank fetches ahead.", "256MB", check=keys.as_size)
     counts: Location | bool | None = key(
         "File of train_shards' counts, or false to scan.", check=keys.as_counts
     )

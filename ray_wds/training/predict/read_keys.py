@@ -14,7 +14,7 @@ RECORDED = (
 )
 OF_THIS_JOB = (
     *("cache_dir", "cache_size", "counts", "timeout_s", "retries", "compile", "log_every_s"),
-    "val_select",
+    *("val_select", "block_size", "fetch_memory"),
     *("num_workers", "num_cpus_per_worker", "use_gpu"),
 )
 READ = {*RECORDED, *OF_THIS_JOB, *(key for pair in ALTERNATIVES for key in pair)}

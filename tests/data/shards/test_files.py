@@ -189,7 +189,7 @@ def listing(data):
     with tempfile.TemporaryFile() as file:
         file.write(data)
         file.flush()
-        return list_tar(file.fileno(), len(data), "x.tar")
+        return list_tar(lambda *span: os.pread(file.fileno(), *span), len(data), "x.tar")
 
 
 MEMBERS = st.lists(

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from ray_wds import DataSource, ShardError
+from tests.support.ranges import publish
 from tests.support.shards import flat, padded, write_shards
 from tests.training.keys.toy import EPOCH
 
@@ -55,6 +56,25 @@ def test_cache_size_bounds_the_fetched_shards(read, given_as, http, tmp_path, mo
     shards = http.remote(write_shards(http.root, [4] * 6, padded(25_000)))
     assert read(given_as(shards), cache_size="400KB") == list(range(24))
     assert 100_000 < bytes_in(tmp_path / "cache") <= 400_000
+
+
+@pytest.mark.keys("block_size", "cache_size")
+def test_block_size_decides_the_requests(read, given_as, http, tmp_path):
+    shards, largest = given_as(publish(http, [40], padded(9000))), {}
+    for size in (0, "30KB"):
+        http.requests.clear()
+        keys = {"cache_dir": tmp_path / str(size), "cache_size": 0 if size else None}
+        assert read(shards, block_size=size, name=f"run{size}", **keys) == list(range(40))
+        largest[size] = max(length for _, length in http.fetched())
+    assert largest["30KB"] < 45_000 < 380_000 < largest[0]
+    assert not (tmp_path / "30KB").exists()
+
+
+@pytest.mark.keys("fetch_memory")
+def test_fetch_memory_caps_the_requests(read, http):
+    shards = publish(http, [40], padded(9000))
+    assert read(shards, fetch_memory="100KB", cache_size=0) == list(range(40))
+    assert max(length for _, length in http.fetched()) < 60_000
 
 
 @pytest.mark.keys("timeout_s")

@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import os
 import time
 
 from ray_wds.base.errors import ShardError
@@ -10,11 +11,12 @@ from ray_wds.data.shards.access.base import Access, Staged
 from ray_wds.data.shards.compression import DecompressionError, OverUnpackLimit, decompressed
 from ray_wds.data.shards.kept_offsets import version_of
 from ray_wds.data.shards.offsets import Offsets, Summary, scan_tar
+from ray_wds.data.shards.ranges.headers import scan_headers
 from ray_wds.data.shards.shard import Shard
 from ray_wds.data.shards.stamps import stamp_at
 from ray_wds.data.storage.cache import Cache, Draft, NoRoom
 from ray_wds.data.storage.locations import digest, redact, unsigned
-from ray_wds.data.storage.stores.base import Stat
+from ray_wds.data.storage.stores.base import Chunks, Stat
 
 _PAUSE_BEFORE_RESTART_S = 0.05
 
@@ -36,17 +38,26 @@ class _ClaimedEntry(Staged):
 
 
 class WholeAccess(Access):
-    """Fetches and decompresses a shard into a cache entry, which ends with its offsets."""
+    """Fetches and decompresses a shard into a cache entry, which ends with its offsets.
+
+    If the cache is off, the entry is made in memory, and lasts only while the shard is open.
+    """
 
     def offsets(self) -> Offsets:
-        offsets = self.kept.open(self.storage.stat(self.url))
+        stat = self.storage.stat(self.url)
+        offsets = self.kept.open(stat)
         if offsets is None:
-            offsets = self.open(counted=False).offsets
+            if not self.has_copy():
+                offsets = scan_headers(self.url, stat, self.storage.fetcher)
+            offsets = offsets or self.open(counted=False).offsets
             self.kept.keep(offsets.summary, offsets.table())
         return offsets
 
     def open(self, counted: bool) -> Shard:
-        return self._open(self.storage.stat(self.url), counted, urgent=True)
+        stat = self.storage.stat(self.url)
+        if self.storage.cache.is_off:
+            return self._open_in_memory(stat, counted)
+        return self._open(stat, counted, urgent=True)
 
     def stage(self, counted: bool, urgent: bool) -> Staged:
         stat = self.storage.stat(self.url)
@@ -61,6 +72,10 @@ class WholeAccess(Access):
     def discard_copy(self) -> None:
         if not self.storage.cache.is_read_only():
             self.storage.cache.discard(self._key(self.storage.stat(self.url)))
+
+    def has_copy(self) -> bool:
+        cache = self.storage.cache
+        return not cache.is_off and cache.holds(self._key(self.storage.stat(self.url)))
 
     def open_copy(self) -> Shard | None:
         """Open the shard if it is in the cache, and fetch nothing."""
@@ -98,26 +113,41 @@ class WholeAccess(Access):
                     raise (error if urgent else NoRoom(room)) from None
 
     def _fill(self, draft: Draft, stat: Stat, counted: bool) -> Handle:
-        name = redact(self.url)
+        try:
+            with contextlib.closing(self._tar_chunks(stat)) as chunks:
+                for chunk in chunks:
+                    draft.write(chunk)
+            draft.write(self._scan(draft.handle, draft.size, stat, counted))
+            return draft.finish()
+        except BaseException:
+            draft.abandon()
+            raise
+
+    def _open_in_memory(self, stat: Stat, counted: bool) -> Shard:
+        entry = Handle.in_memory(self._tar_chunks(stat))
+        entry.append([self._scan(entry, os.fstat(entry.fd).st_size, stat, counted)])
+        shard = self._shard_in(entry, self._key(stat))
+        assert shard is not None
+        return shard
+
+    def _tar_chunks(self, stat: Stat) -> Chunks:
         try:
             with contextlib.closing(self.storage.fetcher.chunks(self.url, stat)) as chunks:
-                for chunk in decompressed(chunks):
-                    draft.write(chunk)
-            summary, offsets = scan_tar(draft.handle.fd, draft.size, name, version_of(stat), False)
-            if not summary.closed and stat.size is None and not counted:
-                raise ShardError(
-                    f"{name} has no end blocks and came with no length, so it is probably "
-                    "truncated. If it is whole, declare its samples with counts=."
-                )
-            draft.write(offsets)
-            return draft.finish()
-        except BaseException as error:
-            draft.abandon()
-            if isinstance(error, DecompressionError):
-                is_bomb = isinstance(error, OverUnpackLimit)
-                advice = "Store it uncompressed" if is_bomb else "Fetch or write the shard again"
-                raise ShardError(f"{name} is {error}. {advice}.") from None
-            raise
+                yield from decompressed(chunks)
+        except DecompressionError as error:
+            is_bomb = isinstance(error, OverUnpackLimit)
+            advice = "Store it uncompressed" if is_bomb else "Fetch or write the shard again"
+            raise ShardError(f"{redact(self.url)} is {error}. {advice}.") from None
+
+    def _scan(self, tar: Handle, size: int, stat: Stat, counted: bool) -> bytes:
+        name = redact(self.url)
+        summary, offsets = scan_tar(tar.read, size, name, version_of(stat), False)
+        if not summary.closed and stat.size is None and not counted:
+            raise ShardError(
+                f"{name} has no end blocks and came with no length, so it is probably "
+                "truncated. If it is whole, declare its samples with counts=."
+            )
+        return offsets
 
     def _shard_in(self, entry: Handle, key: str) -> Shard | None:
         offsets = Offsets.in_file(entry, after_tar=True)

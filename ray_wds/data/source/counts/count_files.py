@@ -10,6 +10,7 @@ from typing import Any
 
 from ray_wds.base.errors import ShardError, tidy
 from ray_wds.base.limits import MAX_COUNTS_FILE_BYTES
+from ray_wds.data.shards.ranges.bounds import IDX_ROW, idx_beside, is_idx
 from ray_wds.data.source.counts import splits
 from ray_wds.data.source.counts.count_formats import (
     CountFile,
@@ -20,7 +21,9 @@ from ray_wds.data.source.counts.count_formats import (
 )
 from ray_wds.data.source.counts.wids_index import Locator, WidsReader, is_wids_index, read_named
 from ray_wds.data.storage.fetcher import Fetcher
-from ray_wds.data.storage.locations import file_name, redact, scheme, split_query
+from ray_wds.data.storage.locations import file_name, has_neighbours, redact, scheme, split_query
+from ray_wds.data.storage.storage import Storage
+from ray_wds.data.storage.stores.base import NoRanges
 
 INDEX_NAME = "index.json"
 _BESIDE_SHARDS = (INDEX_NAME, "sizes.json", *splits.INFO_NAMES)
@@ -55,21 +58,21 @@ def load(url: str, fetcher: Fetcher, *, locate: bool = False) -> CountFile:
     return declared
 
 
-def discover(urls: list[str], shards: list[int], fetcher: Fetcher) -> Iterator[Match]:
+def discover(urls: list[str], shards: list[int], storage: Storage) -> Iterator[Match]:
     """Look beside these shards for their counts."""
+    fetcher = storage.fetcher
     folders: defaultdict[tuple[str, str], list[int]] = defaultdict(list)
     for shard in shards:
         url = urls[shard]
-        kind = scheme(url)
-        path, query = split_query(url) if kind and "?" in url else (url, "")
-        is_signed = kind in ("http", "https") and "?" in url  # a signature is for one object only
-        if kind != "pipe" and not is_signed:
+        if has_neighbours(url):
+            path, query = split_query(url) if "?" in url and scheme(url) else (url, "")
             folders[path.rpartition("/")[0], query].append(shard)
     misses = 0
     for (folder, query), members in folders.items():
         member_urls = [urls[shard] for shard in members]
         found = _in_folder(folder, query, members, member_urls, fetcher)
         found = found or _img2dataset(query, members, member_urls, fetcher)
+        found = found or _energon(members, member_urls, storage)
         yield from found
         misses = 0 if found else misses + 1
         if misses == _MISSES_TO_GIVE_UP:
@@ -147,6 +150,27 @@ def _img2dataset(query: str, shards: list[int], urls: list[str], fetcher: Fetche
         return []
     with ThreadPoolExecutor(16) as pool:
         return list(filter(None, pool.map(read, shards, urls)))
+
+
+def _energon(shards: list[int], urls: list[str], storage: Storage) -> list[Match]:
+    """Energon writes 0.tar.idx beside 0.tar, and its length tells the count.
+
+    A local shard is scanned all the same, which is cheap and checks it.
+    """
+
+    def measure(shard: int, url: str) -> Match | None:
+        stat = storage.stat_if_present(idx_beside(url))
+        if stat is None or not stat.size:
+            return None
+        return Match([shard], [stat.size // IDX_ROW.itemsize - 1], [0], redact(idx_beside(url)))
+
+    try:
+        if not scheme(urls[0]) or not is_idx(idx_beside(urls[0]), storage):
+            return []
+    except NoRanges:
+        return []
+    with ThreadPoolExecutor(16) as pool:
+        return list(filter(None, pool.map(measure, shards, urls)))
 
 
 def _for_look_up(content: Any, url: str, fetcher: Fetcher) -> CountFile:

@@ -12,8 +12,18 @@ from ray_wds.data.storage.locations import redact
 from ray_wds.data.storage.patterns import COMPRESSED_SUFFIXES
 
 UNPACKED_SIZE = "unpacked_size"  # our addition to a wids entry, whose `filesize` is as stored
+OFFSETS = "offsets"  # another: the index names a file, and an entry its shard's place there
 _MOST_SAMPLES = 1 << 40  # in one shard
 _MOST_BYTES = 1 << 60
+
+
+@dataclass(frozen=True)
+class OffsetsFile:
+    """The file of offsets that an index names."""
+
+    url: str
+    size: int
+    format: int
 
 
 class Match(NamedTuple):
@@ -23,6 +33,8 @@ class Match(NamedTuple):
     counts: list[int]
     sizes: list[int]
     origin: str
+    offsets_files: list[OffsetsFile | None] | None = None
+    offsets_at: list[int] | None = None
 
 
 @dataclass
@@ -33,8 +45,17 @@ class CountFile:
     names: list[str] = field(default_factory=list)
     counts: list[int] = field(default_factory=list)
     sizes: list[int] = field(default_factory=list)  # in bytes; 0 where not known
+    offsets_files: list[OffsetsFile | None] = field(default_factory=list)
+    offsets_at: list[int] = field(default_factory=list)  # in those files; 0 for a shard with none
 
-    def add(self, name: Any, count: Any, size: int = 0) -> None:
+    def add(
+        self,
+        name: Any,
+        count: Any,
+        size: int = 0,
+        offsets: OffsetsFile | None = None,
+        offsets_at: int = 0,
+    ) -> None:
         if not isinstance(name, str) or not name.isprintable():
             check_name(name)
         if type(count) is not int or not 0 <= count < _MOST_SAMPLES:
@@ -42,13 +63,20 @@ class CountFile:
         self.counts.append(count)
         self.names.append(name)
         self.sizes.append(size)
+        self.offsets_files.append(offsets)
+        self.offsets_at.append(offsets_at)
 
-    def add_wids_entries(self, entries: Any, locate: Callable[[str], str] | None) -> None:
+    def add_wids_entries(
+        self, entries: Any, locate: Callable[[str], str] | None, offsets: OffsetsFile | None
+    ) -> None:
         if not isinstance(entries, list):
             raise ValueError("its shardlist is not a list")
         first = len(self.names)
         for entry in entries:
-            self.add(entry["url"], entry["nsamples"], _unpacked_size(entry))
+            at = entry.get(OFFSETS, 0) if offsets else 0
+            if type(at) is not int or not 0 <= at < _MOST_BYTES:
+                raise ValueError(f"{shortened(repr(at), 80)} is not a place in the offsets")
+            self.add(entry["url"], entry["nsamples"], _unpacked_size(entry), offsets, at)
         if locate:
             self.names[first:] = map(locate, self.names[first:])
 
@@ -62,21 +90,28 @@ class CountFile:
     def match(self, shards: list[int], names: list[str], key: Callable[[str], str]) -> Match:
         """Look shards up by file name. `key` makes a file name of a declared name."""
         if names == self.names:  # the usual case, and seconds quicker for a million shards
-            return Match(shards, self.counts, self.sizes, self.origin)
+            return Match(
+                shards, self.counts, self.sizes, self.origin, self.offsets_files, self.offsets_at
+            )
         rows: dict[str, int] = {}
-        counts, sizes, ambiguous = self.counts, self.sizes, []
+        counts, sizes, ambiguous, shared = self.counts, self.sizes, [], set()
         for row, name in enumerate(map(key, self.names)):
             first = rows.setdefault(name, row)
             if first != row and (counts[first], sizes[first]) != (counts[row], sizes[row]):
                 ambiguous.append(name)
+            elif first != row:  # the count is the same, but the offsets are another shard's
+                shared.add(first)
         for name in ambiguous:  # the file lists several shards of this name
             rows.pop(name, None)
         found = list(map(rows.get, names))
+        known = [row for row in found if row is not None]
         return Match(
             [shard for shard, row in zip(shards, found, strict=True) if row is not None],
-            [counts[row] for row in found if row is not None],
-            [sizes[row] for row in found if row is not None],
+            [counts[row] for row in known],
+            [sizes[row] for row in known],
             self.origin,
+            [None if row in shared else self.offsets_files[row] for row in known],
+            [self.offsets_at[row] for row in known],
         )
 
 

@@ -5,6 +5,7 @@ import posixpath
 import re
 from collections.abc import Callable
 from typing import Any
+from urllib.parse import quote
 
 from ray_wds.base.errors import ShardError
 from ray_wds.base.limits import (
@@ -14,7 +15,9 @@ from ray_wds.base.limits import (
     MAX_SHARDS,
 )
 from ray_wds.data.source.counts.count_formats import (
+    OFFSETS,
     CountFile,
+    OffsetsFile,
     blaming_format,
     check_name,
     parse_json,
@@ -110,7 +113,8 @@ class WidsReader:
             if part.get("base"):
                 base = check_name(part["base"])
                 folder = file.locate_folder(base, folder) if self._locate else _place(base, folder)
-            self._declared.add_wids_entries(part.get("shardlist", []), self._namer(file, folder))
+            entries, offsets = part.get("shardlist", []), _offsets_file(part, file)
+            self._declared.add_wids_entries(entries, self._namer(file, folder), offsets)
             nested = part.get("datasets", [])
             if not isinstance(nested, list):
                 raise ValueError("its datasets are not a list")
@@ -149,6 +153,19 @@ class WidsReader:
         return ShardError(
             f"{redact(self._url)} is over the limit of {limit}. List the shards in one shardlist."
         )
+
+
+def _offsets_file(part: Any, file: Locator) -> OffsetsFile | None:
+    """Return the offsets that an index names. They lie beside it, so a bare dict has none."""
+    about = part.get(OFFSETS)
+    if not isinstance(about, dict) or "/" not in file.url or scheme(file.url) == "pipe":
+        return None
+    name = check_name(about["url"])
+    if "/" in name or scheme(name):
+        raise ValueError("its offsets are not in a file beside it")
+    if scheme(file.url) in ("http", "https"):
+        name = quote(name)
+    return OffsetsFile(file.locate(name, file.folder), int(about["filesize"]), int(about["format"]))
 
 
 def _place(name: str, folder: str) -> str:

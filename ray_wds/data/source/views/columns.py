@@ -1,10 +1,12 @@
 """The columns of one shard: from the table beside it where that has them, else from its samples."""
 
 import contextlib
+import functools
 import logging
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -15,16 +17,21 @@ from ray_wds.base.errors import ConfigError, ShardError, tidy
 from ray_wds.data.shards.access import access_to
 from ray_wds.data.shards.field_values import plain_value
 from ray_wds.data.shards.offsets import Offsets
+from ray_wds.data.shards.ranges.offsets_file import Names
+from ray_wds.data.shards.ranges.ranged_shard import RangedShard
 from ray_wds.data.shards.shard import Sample, Shard
+from ray_wds.data.source.catalog import Catalog
 from ray_wds.data.source.views.selection import WHOLE, Selection, digest_of
 from ray_wds.data.source.views.tables import Table
-from ray_wds.data.storage.locations import digest, redact
+from ray_wds.data.storage.locations import digest, redact, scheme
 from ray_wds.data.storage.storage import Storage
 
 log = logging.getLogger(__name__)
 
 _SIZE = re.compile(r"size\(\s*['\"]?(.+?)['\"]?\s*\)")
 _SAMPLES_DESCRIBED = 100
+_REQUESTS_AT_ONCE = 8  # for each of the shards that are worked on together
+_REQUEST_BYTES = 8 << 10  # what a request is taken to cost, beyond the member that it brings
 
 
 class Column(NamedTuple):
@@ -51,9 +58,11 @@ KEY, URL = Column(("__key__",)), Column(("__url__",))
 class ShardColumns(contextlib.ExitStack):
     """Reads as little of one shard as the columns that are asked for allow. Close it afterwards."""
 
-    def __init__(self, url: str, storage: Storage) -> None:
+    def __init__(self, catalog: Catalog, shard: int, storage: Storage | None = None) -> None:
         super().__init__()
-        self.url, self.name, self._storage = url, redact(url), storage
+        self._catalog, self._number, self._storage = catalog, shard, storage or catalog.storage
+        self.url = catalog.urls[shard]
+        self.name = redact(self.url)
 
     @cached_property
     def table(self) -> Table | None:
@@ -113,6 +122,11 @@ class ShardColumns(contextlib.ExitStack):
         return [values[each] for each in columns]
 
     def samples(self, rows: np.ndarray, fields: Sequence[str] | None) -> Iterator[Sample]:
+        """Yield raw samples: with all their fields, or with those among `fields`."""
+        if fields is not None and self._is_cheaper_by_range(rows, fields):
+            with ThreadPoolExecutor(_REQUESTS_AT_ONCE, "ray_wds-columns") as pool:
+                yield from pool.map(functools.partial(self._by_range, fields), rows.tolist())
+            return
         for row in rows.tolist():
             yield self._shard.read(row, fields)
         self._shard.check_untouched()
@@ -120,11 +134,11 @@ class ShardColumns(contextlib.ExitStack):
     def names(self) -> list[str]:
         """List the columns that this shard has, as far as its first samples show."""
         names = dict.fromkeys(self.table.names if self.table else [])
-        for row in range(min(self._offsets.summary.samples, _SAMPLES_DESCRIBED)):
+        for row in range(min(len(self._offsets), _SAMPLES_DESCRIBED)):
             fields = self._offsets.look_up(row)[1]
             names |= dict.fromkeys(fields)
             with contextlib.suppress(ValueError):
-                about = self._value(row, "json") if "json" in fields else None
+                about = self._json_of(row) if "json" in fields else None
                 names |= dict.fromkeys(about if isinstance(about, dict) else [])
         return [*names, str(KEY), str(URL)]
 
@@ -139,7 +153,16 @@ class ShardColumns(contextlib.ExitStack):
         return self.table
 
     @cached_property
-    def _offsets(self) -> Offsets:
+    def _ranged(self) -> RangedShard | None:
+        if not scheme(self.url) or self._catalog.ranges.obstacle:
+            return None
+        return self._catalog.ranges.shard(self._number, self._storage)
+
+    @cached_property
+    def _offsets(self) -> Offsets | Names:
+        names = self._ranged.names() if self._ranged else None
+        if names is not None:
+            return names
         with access_to(self.url, self._storage).offsets() as offsets:
             offsets.load()
         return offsets  # without its file, which may be a cache entry that another shard needs
@@ -156,13 +179,42 @@ class ShardColumns(contextlib.ExitStack):
         buffers = [None, pa.py_buffer(ends), pa.py_buffer(data)]
         return pa.Array.from_buffers(pa.large_binary(), len(ends) - 1, buffers)
 
-    def _value(self, row: int, field: str) -> Any:
-        return plain_value(field, self._shard.read(row, (field,))[field])
+    def _is_cheaper_by_range(self, rows: np.ndarray, fields: Sequence[str]) -> bool:
+        if not isinstance(self._offsets, Names) or "_shard" in vars(self):
+            return False
+        cost = 0
+        for row in rows.tolist():
+            _, names, extents = self._offsets.look_up(row)
+            sizes = zip(names, extents[1::2], strict=True)
+            cost += sum(_REQUEST_BYTES + size for name, size in sizes if name in fields)
+        return 2 * cost < (self._storage.stat(self.url).size or 0)
+
+    def _by_range(self, fields: Sequence[str], row: int) -> Sample:
+        assert self._ranged is not None
+        key, names, extents = self._offsets.look_up(row)
+        sample: Sample = {"__key__": key, "__url__": self.name}
+        for name, offset, size in zip(names, extents[::2], extents[1::2], strict=True):
+            if name in fields:
+                sample[name] = self._ranged.read_member(offset, size)
+        return sample
+
+    def _json_of(self, row: int) -> Any:
+        (sample,) = self.samples(np.array([row]), ["json"])
+        return plain_value("json", sample["json"])
+
+    def _fields_for(self, columns: list[Column], rows: np.ndarray) -> list[str]:
+        """List the fields whose content these columns need."""
+        layouts = {tuple(self._offsets.look_up(row)[1]) for row in rows.tolist()}
+        read = [column for column in columns if not column.is_size]
+        places = (_place_of(column, list(fields)) for column in read for fields in layouts)
+        return list({field for field, _ in places if field is not None})
 
     def _from_samples(self, columns: list[Column], rows: np.ndarray) -> list[pa.Array]:
         values: list[list[Any]] = [[] for _ in columns]
         unreadable = []
-        for row in rows.tolist():
+        needed = self._fields_for(columns, rows)
+        samples = self.samples(rows, needed) if needed else ({} for _ in rows)
+        for row, sample in zip(rows.tolist(), samples, strict=True):
             key, fields, extents = self._offsets.look_up(row)
             decoded: dict[str, Any] = {}
             for column, found in zip(columns, values, strict=True):
@@ -172,7 +224,7 @@ class ShardColumns(contextlib.ExitStack):
                     continue
                 if field is not None and field not in decoded:
                     try:
-                        decoded[field] = self._value(row, field)
+                        decoded[field] = plain_value(field, sample[field])
                     except ValueError as error:
                         decoded[field] = None
                         unreadable.append(f"{key}.{field} ({error})")

@@ -15,8 +15,9 @@ from ray_wds.data.source.views.columns import ShardColumns
 from ray_wds.data.source.views.operations import NoSuchColumn, Operation, Split
 from ray_wds.data.source.views.selection import Selection
 from ray_wds.data.source.views.view_file import ViewFile
-from ray_wds.data.source.work.in_parallel import ShardProgress, for_each_shard
+from ray_wds.data.source.work.in_parallel import for_each_shard
 from ray_wds.data.source.work.over_ranks import Board
+from ray_wds.data.source.work.progress import ShardProgress
 from ray_wds.data.storage.locations import digest, unsigned
 from ray_wds.data.storage.storage import Storage
 
@@ -38,7 +39,8 @@ class Evaluation:
         for done, operation in enumerate(operations):
             identity = operation.identity(catalog.storage.fetcher)
             self._names.append(digest(f"{self._names[-1]}\0{identity}"))
-            self._repeatable += operation.is_repeatable and self._repeatable == done
+            may_keep = operation.is_repeatable and not catalog.storage.cache.is_off
+            self._repeatable += may_keep and self._repeatable == done
 
     def selections(self) -> list[Selection]:
         urls, operations = self._catalog.urls, self._operations
@@ -124,7 +126,7 @@ class Evaluation:
     def _evaluate(self, shard: int, storage: Storage) -> Found:
         """Go on from the longest beginning of the operations whose result is known."""
         last = len(self._operations)
-        with ShardColumns(self._catalog.urls[shard], storage) as columns:
+        with ShardColumns(self._catalog, shard, storage) as columns:
             selection = self._look_up(shard, last, columns)
             if selection is not None:
                 return {last: selection}
@@ -186,8 +188,8 @@ class Evaluation:
 
     def _no_such_column(self, name: str, where: str) -> ConfigError:
         names: list[str] = []
-        for url in self._catalog.urls[:_SHARDS_PROBED]:
-            with ShardColumns(url, self._catalog.storage) as columns:
+        for shard in range(len(self._catalog.urls))[:_SHARDS_PROBED]:
+            with ShardColumns(self._catalog, shard) as columns:
                 names = columns.names()
             if len(names) > 2:  # which even an empty shard has
                 break

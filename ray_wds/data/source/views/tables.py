@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cached_property
 
 import numpy as np
@@ -14,11 +14,13 @@ from ray_wds.base.errors import ShardError
 from ray_wds.base.limits import MAX_COUNTS_FILE_BYTES
 from ray_wds.data.source.views.hashing import as_texts
 from ray_wds.data.storage.fetcher import Fetcher
-from ray_wds.data.storage.locations import redact, scheme, split_query
-from ray_wds.data.storage.stores.base import Stat
+from ray_wds.data.storage.locations import has_neighbours, redact, scheme, split_query
+from ray_wds.data.storage.remote_file import RemoteFile
+from ray_wds.data.storage.stores.base import NoRanges, Stat
 
 _SUFFIX = re.compile(r"\.(tar(\.\w+)?|t[gbxz]\w+)$", re.IGNORECASE)
 _KEY, _STATUS = "key", "status"
+_READ_WHOLE_BYTES = 256 << 10  # a larger remote table is read a column at a time
 
 
 class Table:
@@ -32,10 +34,8 @@ class Table:
     @classmethod
     def beside(cls, shard: str, fetcher: Fetcher) -> "Table | None":
         """Look for a shard's table, without reading it."""
-        kind = scheme(shard)
-        path, query = split_query(shard) if kind else (shard, "")
-        is_signed = kind in ("http", "https") and "?" in shard  # for that object alone
-        if kind == "pipe" or is_signed or not _SUFFIX.search(path):
+        path, query = split_query(shard) if scheme(shard) else (shard, "")
+        if not has_neighbours(shard) or not _SUFFIX.search(path):
             return None
         url = _SUFFIX.sub(".parquet", path) + query
         stat = fetcher.stat_if_present(url)
@@ -101,6 +101,10 @@ class Table:
                 raise ShardError(
                     f"{self.name} is over the limit of {MAX_COUNTS_FILE_BYTES:,} bytes."
                 )
+            if (self._stat.size or 0) > _READ_WHOLE_BYTES:
+                with suppress(NoRanges), self._blamed():
+                    file = RemoteFile(self._url, self._stat, self._fetcher)
+                    return pq.ParquetFile(file, pre_buffer=False)
             source = pa.BufferReader(b"".join(self._fetcher.chunks(self._url, self._stat)))
         with self._blamed():
             return pq.ParquetFile(source, pre_buffer=False)

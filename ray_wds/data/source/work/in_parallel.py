@@ -1,8 +1,6 @@
-"""Does something to each of many shards, in parallel, and says how far it is."""
+"""Does something to each of many shards, in parallel."""
 
 import functools
-import logging
-import sys
 import threading
 import time
 from collections.abc import Callable, Generator, Iterator, Sequence
@@ -10,37 +8,14 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
 from ray_wds.base.system.fork_pool import WorkerPool, usable_cores
+from ray_wds.data.source.work.progress import ShardProgress
 from ray_wds.data.storage.locations import scheme
 from ray_wds.data.storage.storage import Storage
 
-log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 _THREADS = 8
 _WORTH_FORKING_S = 0.5
-_PROGRESS_EVERY_S = 5
-
-
-class ShardProgress:
-    """Says how far the work is, once it has lasted long enough for anyone to wonder."""
-
-    def __init__(self, what: str, total: int) -> None:
-        self._what, self._total, self._done = what, total, 0
-        self._began = time.monotonic()
-        self._due = self._began + _PROGRESS_EVERY_S
-
-    def advance(self, shards: int = 1) -> None:
-        self._done += shards
-        now = time.monotonic()
-        if now < self._due or self._done > self._total:
-            return
-        self._due = now + _PROGRESS_EVERY_S
-        left = (now - self._began) * (self._total - self._done) / self._done
-        line = f"{self._what}: {self._done:,} of {self._total:,} shards, about {left:,.0f} s left"
-        if log.isEnabledFor(logging.INFO):
-            log.info(line)
-        else:
-            sys.stderr.write(line + "\n")
 
 
 def for_each_shard(
@@ -52,7 +27,8 @@ def for_each_shard(
     """Yield `work(storage, index)` for each shard, in order."""
     is_remote = [bool(scheme(url)) for url in urls]
     local = _in_processes([i for i, remote in enumerate(is_remote) if not remote], storage, work)
-    remote = _in_threads([i for i, remote in enumerate(is_remote) if remote], storage, work)
+    counting = storage.reporting_to(progress.add_bytes)
+    remote = _in_threads([i for i, remote in enumerate(is_remote) if remote], counting, work)
     try:
         for each_is_remote in is_remote:
             yield next(remote if each_is_remote else local)

@@ -42,7 +42,8 @@ class Board:
     """The keys in the job's store under which the ranks share one piece of work."""
 
     def __init__(self, dist: Any, name: str) -> None:
-        self._store, self._ranks = dist.group.WORLD.get_group_store(), dist.get_world_size()
+        self._store = dist.group.WORLD.get_group_store()
+        self.rank, self.ranks = dist.get_rank(), dist.get_world_size()
         # Later work must see changed shards, and a restarted job must not wait for dead ranks.
         # So each turn gets new keys. The store counts them, as a process may serve several jobs.
         turn = self._store.add(f"ray_wds/{name}/rank{dist.get_rank()}", 1)
@@ -59,7 +60,7 @@ class Board:
         self, shards: int, compute: Callable[[range], list[T]], collect: Callable[[range], list[T]]
     ) -> list[T]:
         """Return a result for each shard. `collect` reads what another rank's `compute` has put."""
-        count = min(shards, _PARTS_PER_RANK * self._ranks)
+        count = min(shards, _PARTS_PER_RANK * self.ranks)
         parts = [range(shards * i // count, shards * (i + 1) // count) for i in range(count)]
         found: dict[int, list[T]] = {}
         part = self._take_part()
@@ -85,6 +86,11 @@ class Board:
         while not pieces or len(pieces[-1]) == _PIECE_BYTES:
             pieces.append(self._store.get(f"{self._prefix}/{name}/{len(pieces)}"))
         return b"".join(pieces)
+
+    def agree_on(self, text: str) -> str:
+        """Return the text of the rank that came first."""
+        first: bytes = self._store.compare_set(f"{self._prefix}/agreed", "", f"={text}")
+        return first.decode().removeprefix("=")
 
     def reserve(self, size: int, most: int) -> bool:
         """Count bytes that the job could do without, and tell whether they are within `most`."""

@@ -1,4 +1,4 @@
-"""`pack`: writes samples as shuffled WebDataset shards, with an index of their counts."""
+"""`pack`: writes samples as shuffled WebDataset shards, with an index and their offsets."""
 
 import errno
 import glob
@@ -8,6 +8,7 @@ import pickle
 import tempfile
 from array import array
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -21,7 +22,7 @@ from ray_wds.data.shards.members import key_and_field
 from ray_wds.data.shards.shard import Sample
 from ray_wds.data.source.counts.count_files import INDEX_NAME
 from ray_wds.data.source.writing.encoding import encode_field, plain
-from ray_wds.data.source.writing.index_writer import IndexEntry, write_index
+from ray_wds.data.source.writing.index_writer import IndexEntry, offsets_beside, write_index
 from ray_wds.data.storage.locations import scheme
 from ray_wds.data.storage.patterns import absolute
 
@@ -37,7 +38,7 @@ def pack(
     seed: int = 0,
     classes: Sequence[str] | None = None,
 ) -> list[str]:
-    """Write `folder/PREFIX-000000.tar` and on, and `folder/index.json`. Return the shards' paths.
+    """Write `folder/PREFIX-000000.tar` and on, `index.json` and `index.offsets`. Return the shards.
 
         pack(({"png": image, "cls": label} for image, label in pairs), "data/train")
 
@@ -60,29 +61,29 @@ def pack(
     index = os.path.join(folder, INDEX_NAME)
     if os.path.exists(index) or glob.glob(f"{glob.escape(folder)}/*.tar"):
         raise ConfigError(f"{folder} already holds shards. Remove them, or pack to another folder.")
-    shards: list[IndexEntry] = []
+    shards: list[str] = []
     try:
         with _scratch_in(folder) as scratch:
             encoded = (_encoded(sample, number) for number, sample in enumerate(samples))
             ordered = _shuffled(encoded, scratch, seed) if shuffle else encoded
-            counts = _write(ordered, f"{scratch}/{prefix}", max_samples, max_bytes)
-            if not counts:
+            drafts = _write(ordered, f"{scratch}/{prefix}", max_samples, max_bytes)
+            if not drafts:
                 raise ConfigError("There are no samples to pack.")
-            for draft, count in counts.items():
-                path, size = os.path.join(folder, os.path.basename(draft)), os.path.getsize(draft)
+            for draft in drafts:
+                path = os.path.join(folder, os.path.basename(draft))
                 os.replace(draft, path)
-                shards.append(IndexEntry(path, count, size, size))
-        write_index(index, shards, about)
+                shards.append(path)
+        write_index(index, map(IndexEntry.of_plain_file, shards), about)
     except BaseException as error:
-        for shard in shards:
-            os.remove(shard.url)
+        for path in [*shards, offsets_beside(index)]:
+            Path(path).unlink(missing_ok=True)
         if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
             hint = ", or pack without shuffling, which needs half as much" if shuffle else ""
             raise ConfigError(
                 f"Cannot pack to {folder}: {error.strerror}. Make room{hint}."
             ) from None
         raise
-    return [shard.url for shard in shards]
+    return shards
 
 
 def _checked_prefix(prefix: Any) -> str:
@@ -190,15 +191,13 @@ def _shuffled(samples: Iterator[Sample], scratch: str, seed: int) -> Iterator[Sa
             yield pickle.load(spool)
 
 
-def _write(
-    samples: Iterator[Sample], stem: str, max_samples: int, max_bytes: int
-) -> dict[str, int]:
+def _write(samples: Iterator[Sample], stem: str, max_samples: int, max_bytes: int) -> list[str]:
     from webdataset import TarWriter
 
-    counts: dict[str, int] = {}
+    paths: list[str] = []
     sample = next(samples, None)
     while sample is not None:
-        path, keys, size = f"{stem}-{len(counts):06d}.tar", set[str](), 0
+        path, keys, size = f"{stem}-{len(paths):06d}.tar", set[str](), 0
         # PAX adds a header only where a name needs one, given a whole-numbered time.
         with (
             open(path, "wb") as file,
@@ -213,5 +212,5 @@ def _write(
                 keys.add(sample["__key__"])
                 size += writer.write(sample)
                 sample = next(samples, None)
-        counts[path] = len(keys)
-    return counts
+        paths.append(path)
+    return paths

@@ -23,7 +23,7 @@ from ray_wds.data.storage.stores.proxies import Proxy, proxy_for
 Response = urllib3.BaseHTTPResponse
 
 _MOST_REDIRECTS = 10
-_CONNECTIONS_PER_HOST = 16
+_CONNECTIONS_PER_HOST = 64  # as many as a rank has ranges in flight
 _MOST_BYTES_DRAINED = 16 << 10  # of an unwanted body, to keep its connection
 
 # urllib3 logs each request with its query, which in a signed URL is a credential. These filters

@@ -58,13 +58,21 @@ class ObjectStore(Store):
     def read(self, start: int, stop: int | None, stat: Stat) -> Chunks:
         with _translated(self.url):
             filesystem, path = open_filesystem(self.url, self.timeout_s)
-            with filesystem.open_input_file(path) as file:
-                if scheme(self.url) in _NATIVE and file.size() != stat.size:
-                    raise PermanentError(CHANGED)
-                file.seek(start)
-                yield from read_file(file, None if stop is None else stop - start, _RANGE_BYTES)
+            if stop is not None and scheme(self.url) == "s3":
+                yield from _s3_range(_Client(filesystem), path, start, stop, stat)
+            else:
+                with self._open(filesystem, path, is_range=stop is not None) as file:
+                    if scheme(self.url) in _NATIVE and file.size() != stat.size:
+                        raise PermanentError(CHANGED)
+                    file.seek(start)
+                    yield from read_file(file, None if stop is None else stop - start, _RANGE_BYTES)
         if not _is_version(self.stat(), stat):
             raise PermanentError(CHANGED)
+
+    def _open(self, filesystem: Any, path: str, is_range: bool) -> Any:
+        if is_range and scheme(self.url) not in _NATIVE:  # fsspec would read megabytes ahead
+            return filesystem.handler.fs.open(path, "rb", cache_type="none")
+        return filesystem.open_input_file(path)
 
     def is_folder(self) -> bool:
         with _translated(self.url):
@@ -88,6 +96,36 @@ class ObjectStore(Store):
         if not _is_hidden("/".join(wanted)):  # as in a shell, a wildcard skips hidden names
             names = [name for name in names if not _is_hidden(name)]
         return [f"{folder}/{name}" for name in names if matches(name)]
+
+
+class _Client:
+    """Makes one of pyarrow's file systems usable as a key."""
+
+    def __init__(self, filesystem: Any) -> None:
+        self.filesystem = filesystem
+
+    def __hash__(self) -> int:
+        return id(self.filesystem)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Client) and other.filesystem is self.filesystem
+
+
+def _s3_range(client: _Client, path: str, start: int, stop: int, stat: Stat) -> Iterator[bytes]:
+    file = _s3_file(client, path, stat.version)
+    if file.size() != stat.size:
+        raise PermanentError(CHANGED)
+    for at in range(start, stop, _RANGE_BYTES):
+        chunk = file.read_at(min(_RANGE_BYTES, stop - at), at)
+        if not chunk:
+            return
+        yield chunk
+
+
+@functools.lru_cache(maxsize=4096)
+def _s3_file(client: _Client, path: str, version: str) -> Any:
+    """Opening costs a request. An open S3 file holds no connection, and threads may share it."""
+    return client.filesystem.open_input_file(path)
 
 
 def _is_version(now: Stat, stat: Stat) -> bool:

@@ -1,4 +1,4 @@
-"""Stages shards ahead of the loop, on threads of the main process."""
+"""Stages whole shards ahead of the loop, on threads of the main process."""
 
 import contextlib
 import functools

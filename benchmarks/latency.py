@@ -1,0 +1,92 @@
+"""rclone's HTTP or S3 server on loopback, behind a relay that delays each request by 30 ms."""
+
+import asyncio
+import contextlib
+import multiprocessing
+import os
+import socket
+import subprocess
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from tests.support.processes import free_port, wait_until
+from tests.support.servers import find_rclone
+
+DELAY_S = 0.030
+_KEY = "test", "not-a-real-secret"
+
+
+@dataclass
+class Served:
+    root: Path
+    url: str  # of `root`
+    http: str
+    counter: Any
+
+    def remote(self, local) -> str:
+        return str(local).replace(str(self.root), self.url)
+
+    def sent(self) -> int:
+        """Return the bytes that were sent since the last call, headers included."""
+        total, self.counter.value = self.counter.value, 0
+        return total
+
+
+def _relay(listener: socket.socket, port: int, counter) -> None:
+    async def requests(reader, writer):
+        while data := await reader.read(1 << 16):
+            await asyncio.sleep(DELAY_S)
+            writer.write(data)
+
+    async def answers(reader, writer):
+        while data := await reader.read(1 << 20):
+            counter.value += len(data)
+            writer.write(data)
+            await writer.drain()
+
+    async def connect(client, to_client):
+        server, to_server = await asyncio.open_connection("127.0.0.1", port, limit=1 << 20)
+        both = map(asyncio.create_task, (requests(client, to_server), answers(server, to_client)))
+        done, pending = await asyncio.wait(list(both), return_when=asyncio.FIRST_COMPLETED)
+        for task in pending:
+            task.cancel()
+        done.pop().exception()  # a client may hang up
+        to_server.close()
+        to_client.close()
+
+    async def serve():
+        await (await asyncio.start_server(connect, sock=listener, backlog=1024)).serve_forever()
+
+    asyncio.run(serve())
+
+
+def _is_open(port: int) -> bool:
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0
+
+
+@contextlib.contextmanager
+def served(root: Path, kind: str) -> Iterator[Served]:
+    """Serve a folder as "http" or "s3". For S3, its folders are the buckets."""
+    port, listener = free_port(), socket.create_server(("127.0.0.1", 0), backlog=1024)
+    options = f"--addr 127.0.0.1:{port} --config /dev/null --log-level EMERGENCY --buffer-size 0"
+    if kind == "s3":  # or rclone would hash the whole shard for each request
+        options += f" --auth-key {','.join(_KEY)} --etag-hash="
+    http = f"http://127.0.0.1:{listener.getsockname()[1]}"
+    os.environ.update(
+        AWS_ENDPOINT_URL=http, AWS_ACCESS_KEY_ID=_KEY[0], AWS_SECRET_ACCESS_KEY=_KEY[1]
+    )
+    context = multiprocessing.get_context("fork")
+    counter = context.RawValue("q")
+    relay = context.Process(target=_relay, args=(listener, port, counter), daemon=True)
+    relay.start()
+    with subprocess.Popen([find_rclone(), "serve", kind, root, "-L", *options.split()]) as rclone:
+        try:
+            wait_until(lambda: _is_open(port))
+            yield Served(root, "s3:/" if kind == "s3" else http, http, counter)
+        finally:
+            rclone.kill()
+            relay.kill()
+            listener.close()
