@@ -72,6 +72,7 @@ def served(root: Path, kind: str) -> Iterator[Served]:
     """Serve a folder as "http" or "s3". For S3, its folders are the buckets."""
     port, listener = free_port(), socket.create_server(("127.0.0.1", 0), backlog=1024)
     options = f"--addr 127.0.0.1:{port} --config /dev/null --log-level EMERGENCY --buffer-size 0"
+    options += " --dir-cache-time 1s"
     if kind == "s3":  # or rclone would hash the whole shard for each request
         options += f" --auth-key {','.join(_KEY)} --etag-hash="
     http = f"http://127.0.0.1:{listener.getsockname()[1]}"

@@ -69,8 +69,8 @@ def fetched_bytes(server) -> None:
         server.sent()
         run(after, state)
         print(f"  the rest, from {before} to {after} ranks: {server.sent() / (0.75 * size):.3f}")
-    for name in ("imagenet", "raw_2k"):
-        pattern = linked(name, 2)
+    for name, times in (("imagenet", 2), ("raw_2k", 1)):
+        pattern = linked(name, times)
         source, began = DataSource(server.remote(pattern), cache_size=0), time.perf_counter()
         server.sent()
         batches = iter(Loader(source, 64, shuffle=True, num_workers=2))
@@ -135,6 +135,7 @@ def shuffle(server, seeds: int = 3) -> None:
     folder = ROOT / "fashion"
     if not folder.exists():
         shutil.copytree(fashion_mnist.packed("train"), folder, copy_function=os.link)
+        time.sleep(1)  # until the server lists it
     config = {"val_shards": fashion_mnist.packed("t10k"), "preset": "plain", "model": "small_cnn"}
     config |= {"num_classes": 10, "global_batch_size": 128, "lr": 0.05, "lr_schedule": "cosine"}
     config |= {"loader_workers": 1, "trackers": [], "log_every_s": 600}
@@ -156,7 +157,8 @@ if __name__ == "__main__":
     os.environ["RAY_WDS_LOG"] = "WARNING"
     torch.set_num_threads(1)
     parts = {"bytes": fetched_bytes, "rate": rate, "memory": memory, "shuffle": shuffle}
-    ROOT.mkdir(parents=True, exist_ok=True)
+    for name, times in (("imagenet", 2), ("imagenet", 6), ("raw_2k", 1), ("raw_2k", 10)):
+        linked(name, times)
     for part in sys.argv[1:] or parts:
         for store in STORES if part in ("bytes", "rate") else STORES[:1]:
             print(f"{part}, over {store}", flush=True)

@@ -5,6 +5,7 @@ import json
 import struct
 
 import numpy as np
+import pytest
 from PIL import Image
 
 from ray_wds import DataSource, decode

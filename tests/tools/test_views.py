@@ -128,7 +128,7 @@ def test_bench_reads_only_what_is_selected_and_weighed(run, mixture):
 def test_bench_times_groups(run, web, images):
     SEEN.clear()
     packed = DataSource(web).select("width >= 300").pack_sequences(40, "tokens")
-    profiling.time_stages(packed, 64, note, seconds=0)
+    profiling.time_stages(packed, {"batch_size": 64}, note, seconds=0)
     assert Counter(SEEN) == {name: 2 for group in names(packed) for name in group}  # with a warm-up
     DataSource(images["val_shards"]).pack_sequences(5, "cls").save("rows.view")
     for flag in ("--raw", "--preset=cifar"):

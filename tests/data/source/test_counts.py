@@ -8,7 +8,7 @@ import torch.distributed as dist
 
 from ray_wds import DataSource, Loader, ShardError
 from ray_wds.data.shards.access import in_place, whole
-from ray_wds.data.source.work import in_parallel
+from ray_wds.data.source.work import in_parallel, progress
 from tests.support.processes import on_ranks
 from tests.support.shards import flat, write_shards, write_tar
 
@@ -79,7 +79,7 @@ def test_a_failed_scan_goes_on_where_it_stopped(http):
 
 def test_a_long_local_scan_uses_processes_and_shows_progress(tmp_path, monkeypatch, caplog):
     monkeypatch.setattr(in_parallel, "_WORTH_FORKING_S", 0)
-    monkeypatch.setattr(in_parallel, "_PROGRESS_EVERY_S", 0)
+    monkeypatch.setattr(progress, "_EVERY_S", 0)
     with caplog.at_level("INFO", "ray_wds"):
         assert DataSource(write_shards(tmp_path, range(20))).catalog.counts.tolist() == [*range(20)]
     assert "20 of 20 shards" in caplog.text

@@ -20,6 +20,7 @@ def test_pack_shuffles_encodes_and_writes_an_index(tmp_path):
     assert decode(source[0])["json"] == {"n": order[0]}
     assert [int(s["cls"]) for s in wds.WebDataset(shards, shardshuffle=False)] == order
     entry = json.loads((tmp_path / "index.json").read_text())["shardlist"][-1]
+    assert entry.pop("offsets") < os.path.getsize(tmp_path / "index.offsets")
     assert entry == {
         "url": "shard-000002.tar",
         "nsamples": 10,

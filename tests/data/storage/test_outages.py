@@ -60,7 +60,8 @@ def read(url, cancel=None, retries=None, timeout_s=5):
 
 
 def warnings_in(caplog):
-    return [record.message for record in caplog.records if record.levelno == logging.WARNING]
+    records = [record for record in caplog.records if record.name == retrying.__name__]
+    return [record.message for record in records if record.levelno == logging.WARNING]
 
 
 def test_an_outage_of_five_minutes_is_ridden_out_and_reported(http, url, clock, caplog):

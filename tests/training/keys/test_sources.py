@@ -67,7 +67,7 @@ def test_block_size_decides_the_requests(read, given_as, http, tmp_path):
         assert read(shards, block_size=size, name=f"run{size}", **keys) == list(range(40))
         largest[size] = max(length for _, length in http.fetched())
     assert largest["30KB"] < 45_000 < 380_000 < largest[0]
-    assert not (tmp_path / "30KB").exists()
+    assert not (tmp_path / "30KB/shards").exists()
 
 
 @pytest.mark.keys("fetch_memory")
