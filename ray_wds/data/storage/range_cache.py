@@ -16,8 +16,9 @@ import os
 import struct
 import threading
 import time
-import zlib
 from collections.abc import Iterator, Mapping, Sequence
+
+import xxhash
 
 from ray_wds.base.system.locks import Handle
 from ray_wds.data.storage.cache import Cache, Cancelled
@@ -25,7 +26,7 @@ from ray_wds.data.storage.cache import Cache, Cancelled
 log = logging.getLogger(__name__)
 
 _ROW = struct.Struct("<QII")
-_MOST_RECORD_BYTES = (1 << 32) - 1
+_MOST_RECORD_BYTES = 1 << 30
 _PAUSE_WHEN_FULL_S = 60  # since finding that nothing can be evicted means listing the folder
 _POLL_S = 0.005
 
@@ -42,16 +43,18 @@ class RangeCache:
     def get(self, key: str, numbers: Sequence[int]) -> dict[int, bytes]:
         """Return those of the records that are here."""
         found: dict[int, bytes] = {}
-        if self._cache.is_off:
+        if self._cache.is_off or not numbers:
             return found
         with contextlib.suppress(OSError), Handle(self._cache.ranges_path(key)) as file:
-            size = os.fstat(file.fd).st_size
+            size, first = os.fstat(file.fd).st_size, min(numbers)
+            length = _ROW.size * (max(numbers) + 1 - first)
+            rows = file.read(length, _ROW.size * first).ljust(length, b"\0")
             for number in numbers:
-                row = file.read(_ROW.size, _ROW.size * number).ljust(_ROW.size, b"\0")
-                position, length, checksum = _ROW.unpack(row)
-                record = file.read(length, position) if position + length <= size else b""
-                if record and zlib.crc32(record, number) == checksum:
-                    found[number] = record
+                position, length, checksum = _ROW.unpack_from(rows, _ROW.size * (number - first))
+                if length and position + length <= size:
+                    record = file.read(length, position)
+                    if _checksum(record, number) == checksum:
+                        found[number] = record
             os.utime(file.fd)
         return found
 
@@ -60,17 +63,15 @@ class RangeCache:
         return time.monotonic() >= self._next_try and not self._cache.is_read_only()
 
     def put(self, key: str, rows: int, records: Mapping[int, bytes]) -> None:
-        """Keep records, whose numbers are below `rows`, if there is room."""
+        """Keep records, whose numbers rise and are below `rows`, if there is room."""
         size = sum(map(len, records.values()))
         if not self.is_taking() or size > _MOST_RECORD_BYTES:
             return
         try:
             with self._room(key, rows, size) as (file, position):
-                for number, record in records.items():
-                    os.pwrite(file.fd, record, position)
-                    row = _ROW.pack(position, len(record), zlib.crc32(record, number))
-                    os.pwrite(file.fd, row, _ROW.size * number)
-                    position += len(record)
+                os.pwrite(file.fd, b"".join(records.values()), position)
+                for first, rows_there in _rows_of(records, position).items():
+                    os.pwrite(file.fd, rows_there, _ROW.size * first)
         except _Full:
             self._next_try = time.monotonic() + _PAUSE_WHEN_FULL_S
         except OSError as error:
@@ -113,6 +114,22 @@ class RangeCache:
                 ledger.grow(file.fd, max(0, table_bytes - os.fstat(file.fd).st_size))
                 position = ledger.grow(file.fd, size)
             yield file, position
+
+
+def _checksum(record: bytes, number: int) -> int:
+    return xxhash.xxh3_64_intdigest(record, number) & 0xFFFFFFFF
+
+
+def _rows_of(records: Mapping[int, bytes], position: int) -> dict[int, bytearray]:
+    """Return the rows of records that follow each other from `position` on, joined into runs."""
+    runs: dict[int, bytearray] = {}
+    run = bytearray()
+    for number, record in records.items():
+        if number - 1 not in records:
+            run = runs[number] = bytearray()
+        run += _ROW.pack(position, len(record), _checksum(record, number))
+        position += len(record)
+    return runs
 
 
 class _Full(Exception):

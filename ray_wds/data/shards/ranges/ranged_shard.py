@@ -83,8 +83,8 @@ class RangedShard:
             for run in runs_of([number for number in numbers if number not in found]):
                 samples = dict(zip(_span(run), self._fetch_samples(stat, _span(run)), strict=True))
                 if self.kept.is_taking():
-                    records = {n: msgpack.packb(samples[n], unicode_errors=_ANY_TEXT) for n in run}
-                    self.kept.put(key, self.samples, records)
+                    pack = msgpack.Packer(unicode_errors=_ANY_TEXT).pack
+                    self.kept.put(key, self.samples, {n: pack(samples[n]) for n in run})
                 found |= {number: samples[number] for number in run}
         return found
 
