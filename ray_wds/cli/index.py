@@ -33,7 +33,7 @@ def main(arguments: list[str]) -> None:
         scanner = functools.partial(scan_on_cluster, options.address, source.parts[0].options)
     index = index_writer.write_index_of(source.catalog.parts[0], path, scanner)
     samples, shards = sum(each["nsamples"] for each in index["shardlist"]), len(index["shardlist"])
-    say(f"Wrote {options.output}: {samples:,} samples in {shards:,} shards")
+    say(f"Wrote {options.output}: {samples:,} samples in {shards:,} shard" + "s" * (shards != 1))
     if OFFSETS in index:
         offsets = index_writer.offsets_beside(options.output)
         say(f"Wrote {offsets}. With both files beside them, remote shards are read by range.")

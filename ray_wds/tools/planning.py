@@ -9,7 +9,7 @@ def planner_for(source: DataSource, options: LoaderOptions, world_size: int) -> 
     def count_items(window: list[int], _: list[int]) -> list[int]:
         return source.view.counts[window].tolist()
 
-    return options.planner(source, options.order(source, world_size), count_items)
+    return options.planner(source, options.order(source, world_size), count_items, world_size)
 
 
 def item_name(source: DataSource) -> str:

@@ -176,7 +176,9 @@ class Loader:
         self.batch_info = _NO_BATCH_YET
         self._options = options
         self._pipeline = Pipeline(self.source, options)
-        self._planner = options.planner(self.source, order, self._pipeline.count_samples)
+        self._planner = options.planner(
+            self.source, order, self._pipeline.count_samples, self.world_size
+        )
         self._mixture: MixtureState | None = None
         if isinstance(self.source, Mix) and isinstance(self._planner, MixturePlanner):
             self._mixture = MixtureState(self.source, self._planner)

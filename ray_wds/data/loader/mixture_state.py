@@ -6,12 +6,14 @@ from typing import Any
 
 from ray_wds.base.errors import ConfigError, listed
 from ray_wds.data.loader.same_data import check_same_data
-from ray_wds.data.plan.mixture import Anchor, MixturePlanner
+from ray_wds.data.plan.mixture import Anchor, Ingredient, MixturePlanner
 from ray_wds.data.plan.state import Content, Identity, State
 from ray_wds.data.plan.view import identity_of
 from ray_wds.data.source.mix import Mix
 
 log = logging.getLogger(__name__)
+
+_ORDER = ("window", "block", "streams")  # what each source's order has of its own
 
 
 class MixtureState:
@@ -32,12 +34,7 @@ class MixtureState:
         for name, source in self._mix.sources.items():
             own = planner.sources[name]
             content = source.catalog.content.sample(patient=False)
-            place = {
-                "weight": own.weight,
-                "window": own.window,
-                "block": own.block,
-                "drawn": anchor.drawn.get(name, []),
-            }
+            place = {"weight": own.weight, **_order_of(own), "drawn": anchor.drawn.get(name, [])}
             sources.append({"name": name, **place, **vars(identity_of(own.view)), **content.dump()})
         since = {"since_position": anchor.position, "since_step": anchor.step}
         return {"global_batch": global_batch, **since, "sources": [*sources, *self.absent.values()]}
@@ -51,7 +48,7 @@ class MixtureState:
             now = _anchor_at(state, stored)
             for name in stored.keys() & self._mix.sources.keys():
                 self._check_data(name, stored[name], allow_changed_data)
-            windows = {name: (int(e["window"]), int(e["block"])) for name, e in stored.items()}
+            orders = {name: {key: int(e[key]) for key in _ORDER} for name, e in stored.items()}
         except ConfigError:
             raise
         except (LookupError, TypeError, ValueError, ZeroDivisionError) as error:
@@ -62,9 +59,9 @@ class MixtureState:
             log.info(
                 "These sources are new to the mixture, and start afresh: %s.", listed(sorted(new))
             )
-        if not state.settings.block:  # with so few streams, blocks would hardly be shuffled
-            windows |= {name: (planner.sources[name].window, 0) for name in new}
-        self._set_windows(windows)
+        if not state.settings.block:  # a new source joins an order of whole shards
+            orders |= {name: {"block": 0, "streams": 0} for name in new}
+        self._set_orders(orders)
         drawn = dict(now.drawn)
         for name, own in planner.sources.items():
             if name in stored:
@@ -86,24 +83,26 @@ class MixtureState:
 
     def __getstate__(self) -> dict[str, Any]:
         """A loader's pickle holds this, since it builds its planner anew."""
-        windows = {name: (own.window, own.block) for name, own in self._planner.sources.items()}
-        return {"anchor": vars(self._planner.anchor), "windows": windows, "absent": self.absent}
+        orders = {name: _order_of(own) for name, own in self._planner.sources.items()}
+        return {"anchor": vars(self._planner.anchor), "orders": orders, "absent": self.absent}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self._planner.anchor, self.absent = Anchor(**state["anchor"]), state["absent"]
-        self._set_windows(state["windows"])
+        self._set_orders(state["orders"])
 
-    def _set_windows(self, windows: Mapping[str, tuple[int, int]]) -> None:
-        """Each source's order has a window and a block."""
+    def _set_orders(self, orders: Mapping[str, Any]) -> None:
         sources = self._planner.sources
-        for name in sources.keys() & windows.keys():
-            window, block = windows[name]
-            sources[name] = sources[name]._replace(window=window, block=block)
+        for name in sources.keys() & orders.keys():
+            sources[name] = sources[name]._replace(**orders[name])
 
     def _check_data(self, name: str, entry: Mapping[str, Any], allowed: bool) -> None:
         source = self._mix.sources[name]
         theirs = Identity.parse(entry), Content.parse(entry)
         check_same_data(*theirs, identity_of(source.view), source.catalog, allowed, f" for {name}")
+
+
+def _order_of(source: Ingredient) -> dict[str, int]:
+    return {key: getattr(source, key) for key in _ORDER}
 
 
 def _stored_anchor(mixture: Mapping[str, Any], stored: Mapping[str, Any]) -> Anchor:

@@ -124,9 +124,8 @@ class LoaderOptions:
             batch = self.sizes().global_batch(world_size)
             sources = source.sources.values() if isinstance(source, Mix) else [source]
             block = max(self._block(each, self.streams or batch) for each in sources)
-            if self.shuffle and not self.streams:  # a mixture's sources have their own turns
-                is_mix = isinstance(source, Mix)
-                streams = batch if is_mix else block_choice.block_streams(source, block, batch)
+            if self.shuffle:
+                streams = 1 if isinstance(source, Mix) else self._streams(source, block, batch)
         window = self._window(source)
         return OrderSettings(
             shuffle=self.shuffle, seed=self.seed, streams=streams, window=window, block=block
@@ -176,29 +175,36 @@ class LoaderOptions:
             why = block_choice.first_obstacle(parts)
         if why:
             raise ConfigError(
-                f"cache_size=0 leaves no room for whole shards. {why} Or give the cache a size; "
-                'with cache_dir="/dev/shm/wds" it needs no disk.'
+                f"cache_size=0 leaves no room for whole shards. {why} A cache of some size works "
+                'in any case, and with cache_dir="/dev/shm/wds" it needs no disk.'
             )
 
     def _block(self, source: DataSource, streams: int) -> int:
         return block_choice.block_items(source, self.block_size, streams if self.shuffle else None)
 
-    def planner(self, source: DataSource, order: OrderSettings, count: CountSamples) -> Planner:
+    def _streams(self, source: DataSource, block: int, batch: int) -> int:
+        return self.streams or block_choice.block_streams(source, block, batch)
+
+    def _ingredient(
+        self, source: DataSource, weight: float, order: OrderSettings, world_size: int
+    ) -> Ingredient:
+        batch, block, streams = self.sizes().global_batch(world_size), 0, 0
+        if order.block:
+            block = self._block(source, self.streams or batch)
+            streams = self._streams(source, block, batch) if order.shuffle else 0
+        window, is_fetched = self._window(source), source.catalog.is_fetched
+        return Ingredient(source.view, weight, window, is_fetched, block, streams)
+
+    def planner(
+        self, source: DataSource, order: OrderSettings, count: CountSamples, world_size: int
+    ) -> Planner:
         """`count` gives the samples of shards without a scan, which only `resampled` needs."""
         if isinstance(source, Mix):
             if self.resampled:
                 raise ConfigError("A mixture never runs out, so it does not take resampled=True.")
             sources = {
-                name: Ingredient(
-                    each.view,
-                    weight,
-                    self._window(each),
-                    each.catalog.is_fetched,
-                    self._block(each, order.streams) if order.block else 0,
-                )
-                for (name, each), weight in zip(
-                    source.sources.items(), source.weights.values(), strict=True
-                )
+                name: self._ingredient(each, source.weights[name], order, world_size)
+                for name, each in source.sources.items()
             }
             return MixturePlanner(sources, self.sizes(), order)
         view, catalog = source.view, source.catalog

@@ -30,6 +30,7 @@ class Ingredient(NamedTuple):
     window: int
     is_fetched: bool
     block: int = 0
+    streams: int = 0  # of its order, if it is in blocks; otherwise the mixture's
 
 
 @dataclass(frozen=True)
@@ -51,7 +52,11 @@ class Anchor:
 
 
 class MixturePlanner(Planner):
-    """A stream's n-th draw from a source is position n x streams + stream of its order."""
+    """A stream's n-th draw from a source is position n x streams + stream of its order.
+
+    In blocks the mixture has one stream, so a source's draws follow each other. Each source's order
+    then has streams of its own, by which its samples are dealt to the ranks.
+    """
 
     def __init__(
         self, sources: Mapping[str, Ingredient], sizes: Sizes, settings: OrderSettings
@@ -63,7 +68,8 @@ class MixturePlanner(Planner):
         for name, source in sources.items():
             if source.weight and not source.view.counts.any():
                 raise ConfigError(f"The source {name} holds no samples, but has a weight above 0.")
-        self._total = sum(int(source.view.counts.sum()) for source in sources.values())
+        self._totals = np.array([source.view.counts.sum() for source in sources.values()])
+        self._total = int(self._totals.sum())
         if not self._total:
             raise ConfigError("None of the mixture's sources holds a sample.")
         shards = (len(source.view.counts) for source in sources.values())
@@ -100,6 +106,9 @@ class MixturePlanner(Planner):
     def _weights(self) -> dict[str, float]:
         return {name: source.weight for name, source in self.sources.items()}
 
+    def _own_streams(self) -> np.ndarray:
+        return np.array([source.streams or 1 for source in self.sources.values()])
+
     def _deal(
         self, shares: Shares, step: int, drawn: np.ndarray, rank: int, world_size: int
     ) -> tuple[np.ndarray, np.ndarray]:
@@ -111,6 +120,8 @@ class MixturePlanner(Planner):
         nth, stream = number - firsts[source], number % streams
         positions = (drawn[source, stream] + nth // streams) * streams + stream
         np.add.at(drawn, (source, stream), 1)
+        if self.settings.is_in_blocks:
+            stream = positions % self._totals[source] % self._own_streams()[source] + source
         # Spreading each source evenly gives every rank and micro-batch about the same mixture.
         spread = np.argsort((nth + 0.5) / counts[source], kind="stable")
         mine = spread[deal_streams(stream[spread], self.settings, rank, world_size)]
@@ -164,7 +175,11 @@ class MixturePlanner(Planner):
         source, of_name = self.sources[name], zlib.crc32(name.encode(errors="surrogateescape"))
         seed = derive(self.settings.seed, SOURCES, of_name)
         settings = dataclasses.replace(
-            self.settings, seed=seed, window=source.window, block=source.block
+            self.settings,
+            seed=seed,
+            window=source.window,
+            block=source.block,
+            streams=source.streams or self.settings.streams,
         )
         if name not in self._orders or self._orders[name].settings != settings:
             self._orders[name] = Order(source.view.counts, settings)

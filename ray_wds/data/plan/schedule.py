@@ -126,7 +126,7 @@ def deal_streams(
     streams = order.streams
     if order.is_in_blocks:
         # In turns, so that a block stays with one rank although a step has only some streams.
-        stream = stream % world_size * streams + stream
+        stream = stream % world_size * (stream.max() + 1) + stream
     elif streams % world_size == 0:
         # Deal whole streams if that is even, so that no rank fetches a shard for a single sample.
         owner = stream // (streams // world_size)

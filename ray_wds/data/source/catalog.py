@@ -295,9 +295,18 @@ class Catalog(ShardList):
             given = count_files.load(str(self._given), self.storage.fetcher)
         names = [file_name(self.urls[shard]) for shard in shards]
         match = given.match(shards, names, file_name)
+        if len(set(names)) < len(names):  # their folders may tell them apart
+            by_folder = given.match(
+                shards, [_with_folder(self.urls[s]) for s in shards], _with_folder
+            )
+            match = by_folder if len(by_folder.shards) == len(shards) else match
         if names and not match.shards:
             raise ConfigError(f"{given.origin} has no count for {names[0]} or any other shard.")
         return match
+
+
+def _with_folder(url: str) -> str:
+    return f"{file_name(redact(url).rpartition('/')[0])}/{file_name(url)}"
 
 
 def warn_of_missing_end_blocks(urls: list[str]) -> None:

@@ -4,7 +4,7 @@ import hashlib
 import os
 import re
 import shlex
-from urllib.parse import unquote
+from urllib.parse import quote, unquote
 
 from ray_wds.data.storage.signatures import signing_parameters
 
@@ -177,6 +177,16 @@ def file_name(url: str) -> str:
     if is_http:
         return unquote(url.partition("?")[0].rpartition("/")[2])
     return (split_query(url)[0] if "?" in url else url).rpartition("/")[2]
+
+
+def as_file_path(within: str, part: str) -> str:
+    """Return a part of a location as a file system would name it."""
+    return unquote(part) if scheme(within) in ("http", "https") else part
+
+
+def as_location_part(within: str, path: str) -> str:
+    """Undo `as_file_path`."""
+    return quote(path, errors="surrogateescape") if scheme(within) in ("http", "https") else path
 
 
 def digest(text: str) -> str:

@@ -127,3 +127,15 @@ def test_a_mixture_of_remote_and_local_sources_resumes_at_every_position(remote,
     loader = Loader(mix, **options)
     assert all(entry["block"] for entry in loader.state_dict()["mixture"]["sources"])
     assert [batch["__source__"].count("a") for batch in loader] == [3] * 4
+
+
+def test_a_small_source_in_a_large_batch_repeats_nothing_before_its_pass_is_over(remote):
+    mix = Mix({"large": remote((600, 712)), "small": remote((128,))})
+    loaders = ranks(mix, 3, global_batch_size=288, shuffle=True)
+    drawn = collections.Counter(
+        pair
+        for loader in loaders
+        for batch in itertools.islice(loader, 4)
+        for pair in zip(batch["__source__"], batch["__key__"], strict=True)
+    )
+    assert len(drawn) == 4 * 288

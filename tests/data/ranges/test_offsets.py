@@ -3,7 +3,9 @@
 import gzip
 import io
 import json
+import shutil
 import tarfile
+from urllib.parse import quote
 
 import pytest
 import torch.distributed as dist
@@ -215,3 +217,21 @@ def test_dalis_idx_is_not_taken_for_energons(http, tmp_path):
     (http.root / "shard-000.tar.idx").write_text("v1.2 5\nbin 512 10 0.bin\n")
     assert len(DataSource(url, tmp_path / "cache")) == 5
     assert sent(http, ".tar") == stored_bytes(http.root)
+
+
+@pytest.mark.parametrize("name", ["0.tar", "a b.tar", "a%20b.tar", "é#1?.tar"])
+def test_an_index_made_over_http_serves_there_and_beside_a_copy(run, http, name):
+    write_tar(http.root / "a b" / name, samples(range(4)))
+    run("index", f"{http.url}/a%20b/{quote(name)}", "--output", http.root / "a b/index.json")
+    shutil.copytree(http.root / "a b", http.root / "copy")
+    for location in (f"a%20b/{quote(name)}", "a%20b/index.json", f"copy/{quote(name)}"):
+        assert DataSource(f"{http.url}/{location}", cache_size=0).catalog.ranges.obstacle is None
+        assert DataSource(f"{http.url}/{location}", cache_size=0)[3]["__key__"] == "3"
+
+
+def test_shards_of_one_name_in_several_folders(run, http):
+    for folder, keys in {"x": range(4), "y": range(4, 8)}.items():
+        write_tar(http.root / folder / "0.tar", samples(keys))
+    run("index", url := f"{http.url}/{{x,y}}/0.tar")
+    loader = Loader(DataSource(url, cache_size=0, counts="index.json"), **ORDER)
+    assert sorted(flat(map(numbers, loader))) == list(range(8))

@@ -96,13 +96,12 @@ class Supply:
         planner, order = self._planner, self._planner.settings
         for part in parts:
             part.counts  # noqa: B018 - a view may have done without them so far
-        turns = order.streams / planner.sizes.global_batch(world_size)  # between a stream's draws
-        block = order.block
-        steps = block * turns
+        batch = planner.sizes.global_batch(world_size)
+        block, steps = order.block, order.block * order.streams / batch
         if isinstance(planner, MixturePlanner):
             used = [source for source in planner.sources.values() if source.weight]
             block = max(source.block for source in used)
-            steps = max(source.block * turns / source.weight for source in used)
+            steps = max(s.block * (s.streams or order.streams) / (batch * s.weight) for s in used)
         return BlockFetching(
             parts=parts,
             block=max(1, block),

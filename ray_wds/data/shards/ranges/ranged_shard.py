@@ -133,9 +133,9 @@ class RangedShard:
         except Mismatch as mismatch:
             raise ShardError(
                 f"The offsets in {redact(self.place.url)} do not match {redact(self.url)}: "
-                f"{mismatch}. They are stale, or the shard is damaged. Make new ones with "
-                "`ray-wds index`, and upload both of its files beside the shards. block_size=0 "
-                "reads whole shards without them."
+                f"{mismatch}. They are stale, or one of the two is damaged. Make new ones with "
+                "`ray-wds index`, and upload both of its files beside the shards. counts=False "
+                "does without them."
             ) from None
 
 

@@ -21,7 +21,14 @@ from ray_wds.data.source.counts.count_formats import (
 )
 from ray_wds.data.source.counts.wids_index import Locator, WidsReader, is_wids_index, read_named
 from ray_wds.data.storage.fetcher import Fetcher
-from ray_wds.data.storage.locations import file_name, has_neighbours, redact, scheme, split_query
+from ray_wds.data.storage.locations import (
+    as_file_path,
+    file_name,
+    has_neighbours,
+    redact,
+    scheme,
+    split_query,
+)
 from ray_wds.data.storage.storage import Storage
 from ray_wds.data.storage.stores.base import NoRanges
 
@@ -103,7 +110,9 @@ def _in_folder(
 
     def name_here(entry: str) -> str:
         """An entry in another folder is another shard, whatever its file name."""
-        return entry.removeprefix("./").removeprefix(prefix)
+        if entry.startswith(prefix):
+            return as_file_path(folder, entry.removeprefix(prefix))
+        return entry.removeprefix("./")
 
     for name in _BESIDE_SHARDS:
         url = f"{folder}/{name}{query}"

@@ -5,7 +5,6 @@ import posixpath
 import re
 from collections.abc import Callable
 from typing import Any
-from urllib.parse import quote
 
 from ray_wds.base.errors import ShardError
 from ray_wds.base.limits import (
@@ -23,7 +22,7 @@ from ray_wds.data.source.counts.count_formats import (
     parse_json,
 )
 from ray_wds.data.storage.fetcher import Fetcher
-from ray_wds.data.storage.locations import redact, scheme, split_query
+from ray_wds.data.storage.locations import as_location_part, redact, scheme, split_query
 
 _SAFE_SCHEMES = ("http", "https", "s3", "gs", "gcs")
 
@@ -114,7 +113,7 @@ class WidsReader:
                 base = check_name(part["base"])
                 folder = file.locate_folder(base, folder) if self._locate else _place(base, folder)
             entries, offsets = part.get("shardlist", []), _offsets_file(part, file)
-            self._declared.add_wids_entries(entries, self._namer(file, folder), offsets)
+            self._declared.add_wids_entries(entries, self._namer(file, folder, offsets), offsets)
             nested = part.get("datasets", [])
             if not isinstance(nested, list):
                 raise ValueError("its datasets are not a list")
@@ -144,7 +143,13 @@ class WidsReader:
             raise self._over_limit(f"{MAX_COUNTS_FILE_BYTES:,} bytes of nested indexes")
         self._add(parse_json(data, url), file, file.folder, [*trail, url])
 
-    def _namer(self, file: Locator, folder: str) -> Callable[[str], str] | None:
+    def _namer(
+        self, file: Locator, folder: str, offsets: OffsetsFile | None
+    ) -> Callable[[str], str] | None:
+        if self._locate and offsets and scheme(folder):  # ours, whose names are not escaped
+            return lambda name: file.locate(
+                name if scheme(name) else as_location_part(folder, name), folder
+            )
         if self._locate:
             return lambda name: file.locate(name, folder)
         return (lambda name: _place(name, folder)) if folder else None
@@ -163,8 +168,7 @@ def _offsets_file(part: Any, file: Locator) -> OffsetsFile | None:
     name = check_name(about["url"])
     if "/" in name or scheme(name):
         raise ValueError("its offsets are not in a file beside it")
-    if scheme(file.url) in ("http", "https"):
-        name = quote(name)
+    name = as_location_part(file.url, name)
     return OffsetsFile(file.locate(name, file.folder), int(about["filesize"]), int(about["format"]))
 
 

@@ -39,7 +39,7 @@ class ShardProgress:
 
     def _speak_if_due(self) -> None:
         now = time.monotonic()
-        if now < self._due or self._done >= self._shards:
+        if now < self._due or self._done > self._shards:
             return
         self._due = now + _EVERY_S
         line = f"{self._what}: {self._done:,} of {self._shards:,} shards"

@@ -1,6 +1,7 @@
 """Writes `index.json`, the wids index that declares shards' counts, and its offsets."""
 
 import contextlib
+import itertools
 import json
 import logging
 import os
@@ -19,7 +20,7 @@ from ray_wds.data.source.counts.count_formats import OFFSETS, UNPACKED_SIZE
 from ray_wds.data.source.counts.scan import Download
 from ray_wds.data.source.work.in_parallel import for_each_shard
 from ray_wds.data.source.work.progress import ShardProgress
-from ray_wds.data.storage.locations import file_name, redact, scheme
+from ray_wds.data.storage.locations import as_file_path, file_name, has_neighbours, redact, scheme
 from ray_wds.data.storage.patterns import absolute
 from ray_wds.data.storage.storage import Storage
 
@@ -95,7 +96,7 @@ def write_index_of(catalog: Catalog, path: str, scanner: Scanner = scan_here) ->
 
     entries = scanner(catalog, ShardProgress("Indexing", len(catalog.urls), download.size))
     try:
-        index = write_index(path, map(noted, entries), _about_the_data(path))
+        index = write_index(path, map(noted, entries), _about_the_data(path) | _base_of(catalog))
     except OSError as error:
         raise ConfigError(f"Cannot write {path}: {error.strerror}.") from None
     if unclosed:
@@ -121,7 +122,7 @@ def write_index(
     with _draft_of(path) as index_draft, _draft_of(offsets_path) as offsets:
         offsets.write(offsets_file.MAGIC)
         for shard in shards:
-            entries.append(_entry(shard, folder))
+            entries.append(_entry(shard, folder, about.get("base")))
             any_is_plain |= shard.is_plain
             if shard.section is not None:
                 entries[-1][OFFSETS] = offsets.tell()
@@ -143,10 +144,22 @@ def write_index(
     return index
 
 
-def _entry(shard: IndexEntry, folder: str) -> dict[str, Any]:
+def _base_of(catalog: Catalog) -> dict[str, str]:
+    """Name the remote folder that holds all shards. Names within it still hold once that moves."""
+    if not all(scheme(url) not in (None, "pipe") and has_neighbours(url) for url in catalog.urls):
+        return {}
+    folders = (redact(url).split("/")[:-1] for url in catalog.urls)
+    shared = itertools.takewhile(lambda names: len(set(names)) == 1, zip(*folders, strict=False))
+    base = "/".join(names[0] for names in shared)
+    return {"base": base} if base.partition("://")[2] else {}
+
+
+def _entry(shard: IndexEntry, folder: str, base: str | None) -> dict[str, Any]:
     url = shard.url
     if url.startswith("/"):
         location = os.path.relpath(url, folder)
+    elif base:
+        location = as_file_path(base, redact(url).removeprefix(f"{base}/"))
     else:  # an index may hold no command, so a command's shard goes by its file name
         location = file_name(url) if scheme(url) == "pipe" else redact(url)
     entry = {"url": location, "nsamples": shard.summary.samples}
