@@ -3,8 +3,12 @@ PYTHON ?= python3
 BIN := .venv/bin
 OLDEST_RAY := 2.51.2
 OLDEST := .tools/oldest
+CLANG := .tools/clang/bin/clang
+KERNEL := $(wildcard ray_wds/vision/kernel/*.[ch])
+C_FLAGS := -std=c11 -mavx2 -mbmi -mbmi2 -mpopcnt -ffp-contract=off
+FUZZ_FLAGS ?= -max_total_time=1800
 
-.PHONY: demo test test-quick test-oldest test-oldest-ray lint tools bench bench-all
+.PHONY: demo test test-quick test-oldest test-oldest-ray lint fuzz tools bench bench-all
 
 demo: .venv/.demo
 	$(BIN)/ray-wds demo
@@ -19,7 +23,7 @@ test-quick: .venv/.dev
 
 # Each `>=` in pyproject.toml becomes `==`, so a bound that cannot be installed is an error.
 test-oldest: $(OLDEST)/bin/uv
-	grep -oE '"[^"]+>=[^"]+"' pyproject.toml | tr -d '"' | sed 's/>=/==/' > $(OLDEST)/bounds.txt
+	grep -oE '"[^"]+>=[^"]+"' pyproject.toml | grep -v hatchling | tr -d '"' | sed 's/>=/==/' > $(OLDEST)/bounds.txt
 	$(OLDEST)/bin/uv pip install --quiet --python $(OLDEST) --constraint $(OLDEST)/bounds.txt --editable '.[dev]'
 	$(OLDEST)/bin/python -m pytest -m "not ray" $(TESTS)
 
@@ -28,13 +32,25 @@ test-oldest-ray: .venv/.dev .tools/ray-$(OLDEST_RAY)
 		tests/launch/tune/test_adapter.py tests/launch/test_ray_contract.py \
 		tests/launch/hosts/test_trainer.py tests/launch/tune/test_tune.py
 
-lint: .venv/.dev
+lint: .venv/.dev .tools/clang/.done
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+	$(CLANG)-format --dry-run --Werror $(KERNEL) tests/vision/fuzz.c
+	$(CLANG) $(C_FLAGS) -fsyntax-only -Wall -Wextra -Wshadow -Wpedantic -Werror $(filter %.c,$(KERNEL))
 
-# The S3 server for the tests, and the JPEG library that the image path uses if it is there.
+# The inputs that it finds stay in .tools/fuzz/corpus, and one that fails lands beside that folder.
+fuzz: .venv/.dev .tools/fuzz/fuzzer
+	$(BIN)/python -m tests.support.jpegs .tools/fuzz/corpus
+	cd .tools/fuzz && ./fuzzer corpus -max_len=8192 -timeout=10 -print_final_stats=1 $(FUZZ_FLAGS)
+
+.tools/fuzz/fuzzer: $(KERNEL) tests/vision/fuzz.c .tools/clang/.done
+	mkdir -p $(@D)
+	$(CLANG) $(C_FLAGS) -g -O1 -fsanitize=fuzzer,address,undefined -fno-sanitize-recover=all \
+		-DFUZZING_BUILD_MODE_UNSAFE_FOR_PRODUCTION $(filter %.c,$^) -o $@
+
+# The S3 server for the tests.
 tools: .tools/conda/.done
 
 bench: .venv/.dev .tools/peers
@@ -46,7 +62,7 @@ bench-all: bench
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv
 
-.venv/.demo .venv/.dev: .venv/.%: pyproject.toml | $(BIN)/pip
+.venv/.demo .venv/.dev: .venv/.%: pyproject.toml hatch_build.py $(KERNEL) | $(BIN)/pip
 	$(BIN)/pip install --quiet --editable '.[$*]'
 	touch $@
 
@@ -58,7 +74,12 @@ $(OLDEST)/bin/uv:
 	$(OLDEST)/bin/pip install --quiet uv
 
 .tools/conda/.done:
-	micromamba create --quiet --yes --prefix $(CURDIR)/$(@D) --channel conda-forge rclone 'libjpeg-turbo>=3.1'
+	micromamba create --quiet --yes --prefix $(CURDIR)/$(@D) --channel conda-forge rclone
+	touch $@
+
+.tools/clang/.done:
+	micromamba create --quiet --yes --prefix $(CURDIR)/$(@D) --channel conda-forge \
+		clang=19 clang-format=19 compiler-rt=19 clangxx=19
 	touch $@
 
 # The peers get an environment of their own, which sees the project's so that torch is shared.

@@ -7,7 +7,6 @@ from tests.support.isolation import ROOT, stay_on_this_machine
 DATA = ROOT / ".bench"
 stay_on_this_machine()
 os.environ.update(
-    RAY_WDS_TURBOJPEG="off",
     OMP_NUM_THREADS="1",
     RAY_DEDUP_LOGS_SKIP_REGEX="Failed to query Ray Train Controller|'PreemptionWatcher'",
     RAY_AIR_NEW_OUTPUT="0",

@@ -5,6 +5,7 @@ anything). All but evaluation are shuffled, as well as each loader shuffles by d
 """
 
 import io
+import operator
 import os
 from dataclasses import dataclass
 
@@ -16,9 +17,7 @@ from torch.utils.data import DataLoader, default_collate
 from benchmarks import DATA
 from benchmarks.datasets import SIZES, shards
 from ray_wds import DataSource, Loader
-from ray_wds.vision import ImageClassification
-from ray_wds.vision.codecs import turbojpeg
-from tests.support.isolation import TURBOJPEG
+from ray_wds.vision import ImageClassification, Images
 
 BATCH = 64
 IMAGENET = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
@@ -31,6 +30,7 @@ class Work:
     preset: str | None  # None reads raw samples
     train: bool = True
     workers: int = 0
+    captions: bool = False  # in place of labels
 
     @property
     def normalisation(self):
@@ -44,18 +44,26 @@ class Work:
         return [T.Resize(256), T.CenterCrop(224)]
 
 
-def ray_wds(work: Work):
+def ray_wds(work: Work, **options):
     transform = work.preset and ImageClassification(work.preset, work.train)
-    loader = Loader(
-        shards(work.data), BATCH, shuffle=work.train, transform=transform, num_workers=work.workers
-    )
-    return lambda: loader if transform else ((batch[work.field], batch["cls"]) for batch in loader)
+    if work.captions:
+        transform = Images(work.preset, work.train, fields=["txt"])
+    options |= {"shuffle": work.train, "transform": transform, "num_workers": work.workers}
+    loader = Loader(shards(work.data), BATCH, **options)
+    if work.captions or not transform:
+        names = ("image", "txt") if transform else (work.field, "cls")
+        return lambda: map(operator.itemgetter(*names), loader)
+    return lambda: loader
 
 
-def ray_wds_with_libturbojpeg(work: Work):
-    os.environ["RAY_WDS_TURBOJPEG"] = str(TURBOJPEG)
-    assert turbojpeg.library(), "`make tools` installs it"
+def ray_wds_without_the_kernel(work: Work):
+    os.environ["RAY_WDS_TURBOJPEG"] = "off"
     return ray_wds(work)
+
+
+def ray_wds_later_epochs(work: Work):
+    """The epoch that warms up fills the cache."""
+    return ray_wds(work, decoded_cache="4GB")
 
 
 def ray_wds_in_a_dataloader(work: Work):
@@ -78,7 +86,8 @@ def webdataset_pil(work: Work, urls=None):
     if not work.preset:
         return lambda: pipeline.to_tuple(work.field, "cls").batched(BATCH)
     steps = T.Compose([*work.augmentations(T), T.ToTensor(), T.Normalize(*work.normalisation)])
-    pipeline = pipeline.decode("pil").to_tuple(work.field, "cls").map_tuple(steps, None)
+    target = "txt" if work.captions else "cls"
+    pipeline = pipeline.decode("pil").to_tuple(work.field, target).map_tuple(steps, None)
     loader = _in_workers(pipeline, work, batch_size=BATCH)
     return lambda: loader
 
@@ -245,13 +254,16 @@ PEERS = {
 }
 CONTENDERS = {
     "ray_wds": ray_wds,
-    "ray_wds, libturbojpeg": ray_wds_with_libturbojpeg,
+    "ray_wds, later epochs": ray_wds_later_epochs,
+    "ray_wds, no kernel": ray_wds_without_the_kernel,
     "ray_wds in a DataLoader": ray_wds_in_a_dataloader,
     "read()": plain_read,
     **PEERS,
 }
 _IMAGES = ["ray_wds", *PEERS]
-_PHOTOS = ["ray_wds", "ray_wds, libturbojpeg", *PEERS]
+_CACHED = [*_IMAGES, "ray_wds, later epochs"]
+_PHOTOS = [*_CACHED, "ray_wds, no kernel"]
+_FEW = ["ray_wds", "ray_wds, later epochs", "webdataset", "DALI"]
 _RAW = [name for name in _IMAGES if name != "webdataset, tuned"] + ["read()"]
 WORKS = {
     "ImageNet training": (Work("imagenet", "jpg", "imagenet"), _PHOTOS),
@@ -260,8 +272,11 @@ WORKS = {
         [*_IMAGES[:-1], "ray_wds in a DataLoader"],
     ),
     "ImageNet evaluation": (Work("imagenet", "jpg", "imagenet", train=False), _PHOTOS),
-    "CIFAR PNG": (Work("cifar_png", "png", "cifar"), _IMAGES),
-    "CIFAR JPEG": (Work("cifar_jpg", "jpg", "cifar"), _IMAGES),
+    "ImageNet training, 4:2:0": (Work("imagenet_420", "jpg", "imagenet"), _FEW),
+    "Large photographs": (Work("large", "jpg", "imagenet"), _FEW),
+    "256 pixels with captions": (Work("captions", "jpg", "imagenet", captions=True), _FEW[:3]),
+    "CIFAR PNG": (Work("cifar_png", "png", "cifar"), _CACHED),
+    "CIFAR JPEG": (Work("cifar_jpg", "jpg", "cifar"), _CACHED),
     "raw 2 KB": (Work("raw_2k", "bin", None), _RAW),
     "raw 100 KB": (Work("imagenet", "jpg", None), _RAW),
 }

@@ -1,6 +1,7 @@
 """Makes the benchmarks' shards from the photographs that scikit-image ships."""
 
 import io
+import itertools
 import random
 import shutil
 
@@ -10,6 +11,7 @@ from benchmarks import DATA
 from ray_wds import pack
 
 SIZES = {"imagenet": 1024, "cifar_png": 4096, "cifar_jpg": 4096, "raw_2k": 16384}
+SIZES |= {"imagenet_420": 512, "large": 64, "captions": 1024}
 
 
 def photographs() -> list[Image.Image]:
@@ -42,9 +44,18 @@ def encoded(image: Image.Image, kind: str, **options) -> bytes:
 def samples(name: str):
     photos, rng = photographs(), random.Random(0)
     for number in range(SIZES[name]):
-        if name == "imagenet":
+        if name.startswith("imagenet"):
             size = (500, rng.randint(333, 400))[:: rng.choice([1, 1, 1, -1])]
-            field = {"jpg": encoded(cut(photos, size, rng), "JPEG", quality=96, subsampling=0)}
+            options = {"quality": 96, "subsampling": 0 if name == "imagenet" else 2}
+            field = {"jpg": encoded(cut(photos, size, rng), "JPEG", **options)}
+        elif name == "large":  # a mosaic, since enlarging one photograph would leave no detail
+            image = Image.new("RGB", (3000, 2000))
+            for corner in itertools.product(range(0, 3000, 500), range(0, 2000, 400)):
+                image.paste(cut(photos, (500, 400), rng), corner)
+            field = {"jpg": encoded(image, "JPEG", quality=90)}
+        elif name == "captions":  # as img2dataset writes them
+            image = encoded(cut(photos, (256, 256), rng), "JPEG", quality=95)
+            field = {"jpg": image, "txt": f"photograph number {number} of the collection"}
         elif name == "cifar_png":
             field = {"png": encoded(cut(photos, (32, 32), rng), "PNG")}
         elif name == "cifar_jpg":

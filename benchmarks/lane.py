@@ -50,7 +50,7 @@ def main(work_name: str, contender: str) -> None:
         if work.preset:
             side = 224 if work.preset == "imagenet" else 32
             assert (data.shape, data.dtype) == ((BATCH, 3, side, side), torch.float32)
-            assert labels.dtype == torch.int64
+            assert type(labels[0]) is str if work.captions else labels.dtype == torch.int64
             assert data.abs().max() < 2.7
         else:
             assert (len(data), type(data[0])) == (BATCH, bytes)

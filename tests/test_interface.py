@@ -21,27 +21,30 @@ PUBLIC = {
         "func use_gpu num_workers num_cpus_per_worker backend timeout_s scaling_config"
     ),
     "ImageClassification": (
-        "preset train size mean std image_field label_field num_classes missing_label"
+        "preset train size mean std image_field label_field num_classes missing_label augment"
     ),
+    "Images": "preset train fields augment size mean std image_field",
     "Loader": (
         "source batch_size global_batch_size shuffle seed transform collate_fn drop_last "
         "num_workers device on_error max_skip_share shuffle_window streams resampled "
         "steps_per_epoch rank world_size micro_batches max_micro_batch with_keys "
-        "repeat_singles allow_changed_data stall_timeout_s block_size fetch_memory"
+        "repeat_singles allow_changed_data stall_timeout_s block_size fetch_memory "
+        "decoded_cache"
     ),
     "Mix": "sources weights",
     "TrainConfig": (
         "train_shards val_shards model num_classes preset epochs batch_size lr name "
         "train_select val_select val_split mix_weights "
-        "image_size image_field label_field transform transform_args val_transform collate_fn "
-        "val_collate_fn batch_transform model_args pretrained loss compute_loss loss_args "
+        "image_size image_field label_field transform transform_args augment val_transform "
+        "collate_fn val_collate_fn batch_transform model_args pretrained loss compute_loss loss_args "
         "ema_decay max_steps global_batch_size grad_accum_steps optimizer optimizer_args momentum "
         "weight_decay clip_grad lr_schedule warmup_epochs lr_milestones lr_gamma seed val_steps "
         "val_every_steps metrics best_metric best_mode patience callbacks storage_path "
         "checkpoint_every_steps checkpoint_every_s keep_checkpoints resume_from init_from "
         "allow_changed_data trackers log_every_s loader_workers stall_timeout_s shuffle "
         "shuffle_window streams drop_last resampled steps_per_epoch on_error max_skip_share "
-        "cache_dir cache_size block_size fetch_memory counts timeout_s retries "
+        "cache_dir cache_size block_size fetch_memory decoded_cache "
+        "counts timeout_s retries "
         "num_workers num_cpus_per_worker use_gpu "
         "amp compile channels_last sync_bn find_unused_parameters"
     ),

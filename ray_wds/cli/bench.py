@@ -33,6 +33,8 @@ def main(arguments: list[str]) -> None:
     from ray_wds.tools import profiling
     from ray_wds.tools.planning import item_name
     from ray_wds.training.config.named import resolve
+    from ray_wds.vision import Images
+    from ray_wds.vision.codecs.kernel import route
 
     find_modules_here()
     source, cores = options.source(), usable_cores()
@@ -48,6 +50,9 @@ def main(arguments: list[str]) -> None:
     def loader(workers: int) -> Loader:
         return Loader(source, **settings, transform=transform, num_workers=workers, world_size=1)
 
+    if isinstance(transform, Images):
+        say(f"JPEGs are decoded by {route()}.")
+        say()
     stages = profiling.time_stages(source, settings, transform, options.seconds)
     total = sum(stages.values())
     rows = [(stage, micros, f"{micros / total:.0%}") for stage, micros in stages.items()]

@@ -13,7 +13,7 @@ from ray_wds.training.config import TrainConfig
 from ray_wds.training.config.named import is_name, resolve
 from ray_wds.training.config.plain import plain
 from ray_wds.training.group import Group
-from ray_wds.training.transforms import transform_for
+from ray_wds.training.transforms import decoded_cache_for, transform_for
 from ray_wds.vision.classification import ImageClassification
 
 log = logging.getLogger(__name__)
@@ -83,10 +83,12 @@ def train_loader(config: TrainConfig, group: Group, global_batch: int) -> Loader
         raise ConfigError(
             "train_shards gives groups of samples, so it needs a collate_fn for them."
         )
+    transform = transform_for(config, train=True)
     return Loader(
         source,
         global_batch_size=global_batch,
-        transform=transform_for(config, train=True),
+        transform=transform,
+        decoded_cache=decoded_cache_for(config, transform),
         shuffle=config.shuffle,
         shuffle_window=config.shuffle_window,
         streams=config.streams,
@@ -124,6 +126,7 @@ def val_loader(
         source,
         global_batch_size=size,
         steps_per_epoch=config.val_steps if short else None,
+        decoded_cache=decoded_cache_for(config, options["transform"]),
         world_size=ranks,
         micro_batches=1,
         **_shared_options(config, group, train=False),
@@ -141,7 +144,8 @@ def about_data(config: TrainConfig, train: DataSource) -> dict[str, Any]:
     about: dict[str, Any] = {"classes": classes}
     for key in ("transform", "val_transform"):
         if type(getattr(config, key)) is ImageClassification:
-            about[key] = plain(getattr(config, key).__getstate__()["_arguments"])
+            arguments = getattr(config, key).__getstate__()["_arguments"]
+            about[key] = plain(arguments | {"augment": None})
     return about
 
 

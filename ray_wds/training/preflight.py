@@ -26,6 +26,7 @@ def check_names(config: TrainConfig) -> None:
     find_callbacks(config.callbacks)
     for train in (True, False):
         transforms.transform_for(config, train)
+    transforms.check_decoded_cache(config)
     for key in _CALLABLES:
         if getattr(config, key) is not None:
             resolve(key, getattr(config, key))

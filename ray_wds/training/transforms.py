@@ -13,17 +13,26 @@ from torch import nn
 from ray_wds.base.errors import ConfigError, unknown
 from ray_wds.base.seeding import preserved_globals
 from ray_wds.data.loader.loader import Loader
+from ray_wds.data.loader.options import LoaderOptions
 from ray_wds.data.shards.shard import Sample
 from ray_wds.training.config import TrainConfig
 from ray_wds.training.config.named import named_parameters, resolve, takes, with_keywords
 from ray_wds.training.step.losses import IGNORED_LABEL
 from ray_wds.training.step.objective import is_pair
 from ray_wds.vision.classification import ImageClassification, label_outside
+from ray_wds.vision.images import Images
 from ray_wds.vision.presets import normalising_of
 
 log = logging.getLogger(__name__)
 
 Transform = Callable[[Sample], Any]
+
+_AUGMENTS = {
+    "augmix": "AugMix",
+    "autoaugment": "AutoAugment",
+    "randaugment": "RandAugment",
+    "trivialaugment": "TrivialAugmentWide",
+}
 
 
 def transform_for(config: TrainConfig, train: bool) -> Transform:
@@ -36,7 +45,7 @@ def transform_for(config: TrainConfig, train: bool) -> Transform:
         # The preset's check knows no ignore_index.
         is_checked = is_ours and ignored == IGNORED_LABEL
         return transform.with_options(num_classes=config.num_classes) if is_checked else transform
-    if is_default_loss and config.collate_fn is None:
+    if is_default_loss and config.collate_fn is None and not isinstance(transform, Images):
         return functools.partial(_with_checked_label, transform, config.num_classes, ignored)
     return transform
 
@@ -44,15 +53,55 @@ def transform_for(config: TrainConfig, train: bool) -> Transform:
 def unchecked_transform(config: TrainConfig, train: bool) -> Transform:
     named, keywords = _named(config, train), dict(config.transform_args or {})
     transform = _preset(config, train) if named is None else resolve("transform", named)
-    if isinstance(transform, ImageClassification):
-        options = named_parameters(ImageClassification)
-        for name in keywords.keys() - options:
-            if train or config.val_transform is None:
-                raise unknown("entry of transform_args", name, options)
-        return transform.with_options(**{k: v for k, v in keywords.items() if k in options})
+    if isinstance(transform, Images):
+        return _with_config(transform, config, train)
+    if train and config.augment is not None:
+        raise ConfigError(
+            "augment is a step of the preset, so it does not go with a transform of your own. "
+            "Call it there, or use ray_wds.vision.Images as the transform."
+        )
     if not train and config.val_transform is not None:  # it gets those that it takes
         keywords = {name: value for name, value in keywords.items() if takes(transform, name)}
     return with_keywords("transform_args", transform, keywords)
+
+
+def _with_config(transform: Images, config: TrainConfig, train: bool) -> Images:
+    is_labelled, keywords = isinstance(transform, ImageClassification), config.transform_args or {}
+    options = named_parameters(ImageClassification if is_labelled else Images)
+    is_trainings = train or config.val_transform is None
+    for name in keywords.keys() - options if is_trainings else ():
+        raise unknown("entry of transform_args", name, options)
+    changes = {name: value for name, value in keywords.items() if name in options}
+    if train and config.augment is not None:
+        changes["augment"] = _augment(config.augment)
+    if not train and config.val_transform is None:
+        # An ImageClassification that was made for training has always validated with its crops.
+        changes |= {"augment": None} if is_labelled else {"train": False}
+    transform = transform.with_options(**changes)
+    if "augment" in changes and train and not transform.__getstate__()["_arguments"]["train"]:
+        raise ConfigError("augment needs a transform that was made with train=True.")
+    return transform
+
+
+def _augment(named: Any) -> Any:
+    if isinstance(named, str) and ":" not in named:
+        name = named.lower().replace("_", "").replace("-", "")
+        if name not in _AUGMENTS:
+            raise unknown("augment", named, _AUGMENTS)
+        named = f"torchvision.transforms.v2:{_AUGMENTS[name]}"
+    found = resolve("augment", named)
+    return found() if isinstance(found, type) else found
+
+
+def decoded_cache_for(config: TrainConfig, transform: Any) -> int | str | None:
+    """Return the size for a loader with this transform. Validation's may be one that has none."""
+    return config.decoded_cache if isinstance(transform, Images) else None
+
+
+def check_decoded_cache(config: TrainConfig) -> None:
+    transforms = [unchecked_transform(config, train) for train in (True, False)]
+    if not any(isinstance(transform, Images) for transform in transforms):
+        LoaderOptions(decoded_cache=config.decoded_cache, transform=transforms[0])  # which raises
 
 
 def checks_labels(config: TrainConfig) -> bool:

@@ -1,5 +1,6 @@
 """Image decoding and augmentation at full speed."""
 
 from ray_wds.vision.classification import ImageClassification
+from ray_wds.vision.images import Images
 
-__all__ = ["ImageClassification"]
+__all__ = ["ImageClassification", "Images"]

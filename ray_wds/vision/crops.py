@@ -1,28 +1,44 @@
-"""Crops and resizes that agree with torchvision's. Pixels are height x width x channels."""
+"""Chooses crops as torchvision does, and takes them where the kernel does not."""
 
 import math
 import random
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch.nn.functional import interpolate
 
-from ray_wds.vision.codecs.encoded_image import Box, EncodedImage
-
 Size = tuple[int, int]  # height, width
+Box = tuple[int, int, int, int]  # top, left, height, width
 _AREA, _RATIO = (0.08, 1.0), (3 / 4, 4 / 3)
 _LOG_RATIO = (math.log(_RATIO[0]), math.log(_RATIO[1]))
 _EVALUATION_ZOOM = 256 / 224
 _MOST_ZOOMED_PIXELS = 1 << 24
-PADDING = 4
+_PADDING = 4
 
 
-def resize(pixels: np.ndarray, size: Size) -> np.ndarray:
-    """Resize bilinearly with antialiasing. torch is fast only on contiguous bytes."""
-    if pixels.shape[:2] == size:
-        return pixels
-    batch = torch.from_numpy(np.require(pixels, requirements=["C", "W"]))[None].permute(0, 3, 1, 2)
-    return interpolate(batch, size, mode="bilinear", antialias=True).numpy()[0].transpose(1, 2, 0)
+class Span(NamedTuple):
+    """Along one axis: a part of the image is resized to `zoomed` pixels, of which some are kept."""
+
+    start: int
+    length: int
+    zoomed: int
+    first_kept: int
+    kept: int
+
+
+class Crop(NamedTuple):
+    """What is taken from an image."""
+
+    rows: Span
+    columns: Span
+    flip: bool = False
+
+    @classmethod
+    def of_box(cls, box: Box, size: Size, flip: bool = False) -> "Crop":
+        top, left, rows, columns = box
+        height, width = size
+        return cls(Span(top, rows, height, 0, height), Span(left, columns, width, 0, width), flip)
 
 
 def random_box(height: int, width: int, rng: random.Random) -> Box:
@@ -37,47 +53,53 @@ def random_box(height: int, width: int, rng: random.Random) -> Box:
     return (height - rows) // 2, (width - columns) // 2, rows, columns
 
 
-def random_resized_crop(image: EncodedImage, size: Size, seed: int) -> np.ndarray:
-    box = random_box(*image.size(), random.Random(seed))
-    return resize(image.pixels(box), size)
+def random_resized(image: Size, size: Size, seed: int) -> Crop:
+    """The seed's lowest bit decides the flip."""
+    return Crop.of_box(random_box(*image, random.Random(seed >> 1)), size, flip=bool(seed & 1))
 
 
-def zoom_and_centre_crop(image: EncodedImage, size: Size) -> np.ndarray:
+def zoomed_centre(image: Size, size: Size) -> Crop:
     """Resize the shorter side to 256/224 of the crop, and take the centre."""
-    height, width = image.size()
+    height, width = used = image
     short = round(max(size) * _EVALUATION_ZOOM)
-    long = int(short * max(height, width) / min(height, width))
+    long = int(short * max(image) / min(image))
     if short * long > _MOST_ZOOMED_PIXELS:
         # A thin strip would grow to gigabytes, nearly all of it outside the crop.
-        height, width, long = min(height, 9 * width), min(width, 9 * height), 9 * short
-        pixels = _centre(image.pixels(), (height, width))
-        return _centre(resize(pixels, (short, long) if height <= width else (long, short)), size)
+        used, long = (min(height, 9 * width), min(width, 9 * height)), 9 * short
     zoomed = (short, long) if height <= width else (long, short)
-    # A resize is two passes. Each is run only on the rows or columns that the crop draws on.
-    top, bottom = _drawn_on(height, zoomed[0], size[0])
-    rows = resize(image.pixels((top, 0, bottom - top, width)), (bottom - top, zoomed[1]))
-    columns = np.empty((height, size[1], rows.shape[2]), np.uint8)
-    columns[top:bottom] = _centre(rows, (bottom - top, size[1]))
-    return _centre(resize(columns, (zoomed[0], size[1])), size)
+    rows, columns = (
+        Span(round((whole - part) / 2), part, zoom, round((zoom - kept) / 2), kept)
+        for whole, part, zoom, kept in zip(image, used, zoomed, size, strict=True)
+    )
+    return Crop(rows, columns)
 
 
-def _drawn_on(side: int, zoomed: int, cropped: int) -> tuple[int, int]:
-    """Return the span of a side that its centre crop depends on, with the filter's reach."""
-    scale = side / zoomed
-    margin = int((zoomed - cropped) / 2 * scale - 2 * max(1, scale) - 1)
-    return max(0, margin), side - max(0, margin)
+def apply(crop: Crop, pixels: np.ndarray) -> np.ndarray:
+    """Take a crop of height x width x channels bytes, resizing bilinearly with antialiasing."""
+    rows, columns = crop.rows, crop.columns
+    pixels = pixels[rows.start :, columns.start :][: rows.length, : columns.length]
+    zoomed = rows.zoomed, columns.zoomed
+    if pixels.shape[:2] != zoomed:  # torch is fast only on contiguous bytes
+        batch = torch.from_numpy(np.require(pixels, requirements=["C", "W"]))[None]
+        batch = interpolate(batch.permute(0, 3, 1, 2), zoomed, mode="bilinear", antialias=True)
+        pixels = batch.numpy()[0].transpose(1, 2, 0)
+    pixels = pixels[rows.first_kept :, columns.first_kept :][: rows.kept, : columns.kept]
+    return pixels[:, ::-1] if crop.flip else pixels
 
 
-def padded_random_crop(pixels: np.ndarray, size: Size, seed: int) -> np.ndarray:
-    """Pad with black, and crop at a place that `seed` picks."""
-    height, width, channels = pixels.shape
-    padded = np.zeros((height + 2 * PADDING, width + 2 * PADDING, channels), np.uint8)
-    padded[PADDING:-PADDING, PADDING:-PADDING] = pixels
-    rest, top = divmod(seed, len(padded) - size[0] + 1)
-    left = rest % (padded.shape[1] - size[1] + 1)
-    return padded[top : top + size[0], left : left + size[1]]
+def padded_random(images: np.ndarray, size: Size, seeds: list[int]) -> np.ndarray:
+    """Pad N x 3 x height x width bytes with black, and crop and flip each as its seed says.
 
-
-def _centre(pixels: np.ndarray, size: Size) -> np.ndarray:
-    top, left = round((pixels.shape[0] - size[0]) / 2), round((pixels.shape[1] - size[1]) / 2)
-    return pixels[top : top + size[0], left : left + size[1]]
+    Images that are smaller than the crop, even when padded, keep their own size.
+    """
+    count, _, height, width = images.shape
+    padded = np.zeros((count, 3, height + 2 * _PADDING, width + 2 * _PADDING), np.uint8)
+    padded[..., _PADDING:-_PADDING, _PADDING:-_PADDING] = images
+    size = (height, width) if min(padded.shape[2:]) < min(size) else size
+    windows = np.lib.stride_tricks.sliding_window_view(padded, size, axis=(2, 3))
+    draws, flips = np.divmod(np.array(seeds, np.uint64), np.uint64(2))
+    rest, tops = np.divmod(draws.astype(np.int64), windows.shape[2])
+    crops = np.ascontiguousarray(windows[np.arange(count), :, tops, rest % windows.shape[3]])
+    flipped = np.flatnonzero(flips)
+    crops[flipped] = crops[flipped, ..., ::-1]
+    return crops

@@ -1,4 +1,4 @@
-"""Finds a sample's image and label."""
+"""Finds a sample's image, label and other values."""
 
 from typing import Any
 
@@ -36,11 +36,10 @@ def read_label(sample: Sample, name: str, may_lack: bool = False) -> int | None:
 
     With `may_lack`, a label that is missing, null or empty is None.
     """
-    field, path = name, list[str]()
-    while field.lower() not in sample and "." in field:
-        field, _, key = field.rpartition(".")
-        path.insert(0, key)
-    field = field.lower()
+    digits = sample.get(name) if name == "cls" else None
+    if type(digits) is bytes and digits.isdigit() and len(digits) < 19:
+        return int(digits)  # the usual case, which matters for small images
+    field, path = _place_of(sample, name)
     if field not in sample and may_lack:
         return None
     if field not in sample:
@@ -50,8 +49,7 @@ def read_label(sample: Sample, name: str, may_lack: bool = False) -> int | None:
         )
     value: Any = sample[field] if field == "cls" else decode_field(sample, field)
     try:
-        for key in path:
-            value = value[int(key) if isinstance(value, list) else key]
+        value = _follow(value, path)
     except (LookupError, TypeError, ValueError):
         if may_lack:
             return None
@@ -67,3 +65,29 @@ def read_label(sample: Sample, name: str, may_lack: bool = False) -> int | None:
     if abs(label) >> 63:
         raise bad_field(sample, field, "the label does not fit 64 bits")
     return label
+
+
+def read_value(sample: Sample, name: str) -> Any:
+    """Return a field's decoded value, or that at a path inside one, such as "json.width"."""
+    field, path = _place_of(sample, name)
+    if field not in sample:
+        raise SampleError(f"{describe(sample)} has no field {name}.")
+    value = decode_field(sample, field)
+    try:
+        return _follow(value, path)
+    except (LookupError, TypeError, ValueError):
+        raise bad_field(sample, field, f"it has no key {'.'.join(path)!r}") from None
+
+
+def _place_of(sample: Sample, name: str) -> tuple[str, list[str]]:
+    field, path = name, list[str]()
+    while field.lower() not in sample and "." in field:
+        field, _, key = field.rpartition(".")
+        path.insert(0, key)
+    return field.lower(), path
+
+
+def _follow(value: Any, path: list[str]) -> Any:
+    for key in path:
+        value = value[int(key) if isinstance(value, list) else key]
+    return value

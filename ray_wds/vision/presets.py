@@ -1,15 +1,19 @@
 """The image presets: what each decodes, which random crop it takes, and how it normalises."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 import torch
 
 from ray_wds.base.errors import ConfigError, unknown
 from ray_wds.base.values import as_count, as_real, as_truth
+from ray_wds.data.samples.decoded_cache import OpenCache
 from ray_wds.vision import crops
 from ray_wds.vision.buffers import empty_floats
 from ray_wds.vision.codecs.encoded_image import EncodedImage
+from ray_wds.vision.codecs.kernel import Pixels, Status, route
+from ray_wds.vision.kept_pixels import KeptPixels
 
 Channels = float | Sequence[float]
 
@@ -18,6 +22,7 @@ _DEFAULTS: dict[str, tuple[int | None, Channels, Channels]] = {  # size, mean, d
     "cifar": (32, 0.5, 0.5),
     "plain": (None, 0.5, 0.5),
 }
+_PLANES = 1  # the layout of an image that is ready for its batch
 _NORMALISED_AT_ONCE = 1 << 16  # values: the floats stay in the CPU's cache between the passes
 
 
@@ -26,8 +31,16 @@ def normalising_of(preset: str) -> dict[str, Channels]:
     return {"mean": mean, "std": std}
 
 
+class SizesDiffer(Exception):
+    """The image with this index cannot be in one batch with the first."""
+
+    def __init__(self, index: int, first: np.ndarray, other: np.ndarray) -> None:
+        self.index = index
+        self.first, self.other = (f"{each.shape[-1]} x {each.shape[-2]}" for each in (first, other))
+
+
 class Preset:
-    """One image pipeline. Its arguments are those of `ImageClassification`."""
+    """One image pipeline. Its arguments are those of `Images`."""
 
     def __init__(
         self,
@@ -44,36 +57,64 @@ class Preset:
         self._is_random = as_truth("train", train) and preset != "plain"
         self._size = _pair(usual_size if size is None else size)
         self._size_was_given = size is not None
+        self._keeps_whole_images = self._is_random and preset == "imagenet"
+        self._kept: KeptPixels | None = None
         means = _channels("mean", usual_mean if mean is None else mean)
         deviations = _channels("std", usual_std if std is None else std)
         if not (deviations > 0).all():
             raise ConfigError(f"std must be positive, not {std!r}.")
         self._scale_and_shift = 1 / (255 * deviations), -means / deviations
+        scales, shifts = (each.expand(3, 1, 1).numpy() for each in self._scale_and_shift)
+        self._factors = scales.tobytes(), shifts.tobytes()
         self._on_device: dict[torch.device, list[torch.Tensor]] = {}
 
-    def decode(self, data: bytes) -> EncodedImage | np.ndarray:
-        """Return the pixels as far as they are the same in every epoch.
+    def keep_in(self, open_cache: OpenCache) -> None:
+        """Keep what is the same in every epoch: the whole image, or else what `decode` returns."""
+        is_resized = self._name == "imagenet" or self._size_was_given
+        recipe = f"{self._name == 'imagenet'} {self._size}" if is_resized else "as is"
+        self._kept = KeptPixels(open_cache, "whole" if self._keeps_whole_images else recipe)
 
-        For a random resized crop that is the whole image. It stays encoded, since decoding only
-        the crop is much quicker.
+    def decode(self, data: bytes) -> bytes | np.ndarray:
+        """Return 3 x height x width bytes, as far as they are the same in every epoch.
+
+        For a random resized crop the image stays encoded, since decoding only the crop is quicker.
         """
-        image, size = EncodedImage(data), self._size
-        if size is None:
-            return image.pixels()
-        if self._name == "imagenet":
-            return image if self._is_random else crops.zoom_and_centre_crop(image, size)
-        return crops.resize(image.pixels(), size) if self._size_was_given else image.pixels()
+        if self._keeps_whole_images:
+            return data
+        found = self._kept.get(data) if self._kept else None
+        if found is not None:
+            return found.data.reshape(3, found.height, found.width)
+        image = EncodedImage(data)
+        crop = self._fixed_crop(image.size)
+        pixels = np.empty((3, crop.rows.kept, crop.columns.kept), np.uint8)
+        image.crop_into(pixels, crop)
+        if self._kept and self._kept.is_taking():
+            self._kept.put(data, Pixels(crop.rows.kept, crop.columns.kept, _PLANES, pixels.ravel()))
+        return pixels
 
-    def crop(self, image: EncodedImage | np.ndarray, seed: int) -> np.ndarray:
-        """Return height x width x 3 bytes. The seed's lowest bit decides the flip."""
-        if isinstance(image, EncodedImage):
-            assert self._size is not None
-            pixels = crops.random_resized_crop(image, self._size, seed >> 1)
-        elif self._is_random:
-            pixels = crops.padded_random_crop(image, self._padded_crop_size(image), seed >> 1)
-        else:
-            return image[..., :3]
-        return pixels[:, ::-1, :3] if seed & 1 else pixels[..., :3]
+    def kept_bytes(self, data: bytes) -> int:
+        """Return about how much of a decoded cache an image takes."""
+        decoded = self.decode(data)
+        if isinstance(decoded, np.ndarray):
+            return decoded.size
+        pixels = EncodedImage(data).decode()
+        return pixels.data.size if pixels else 0
+
+    def batch(
+        self, images: list[Any], seeds: list[int], at_image: Callable[[int], None]
+    ) -> tuple[np.ndarray, dict[int, Exception]]:
+        """Crop what `decode` gave into N x 3 x height x width bytes. Also return who failed."""
+        if self._keeps_whole_images:
+            return self._random_resized(images, seeds, at_image)
+        if len({image.shape for image in images}) == 1:
+            return self._shifted(np.array(images), seeds), {}
+        each = [
+            self._shifted(image[None], [seed]) for image, seed in zip(images, seeds, strict=True)
+        ]
+        for index, image in enumerate(each):
+            if image.shape != each[0].shape:
+                raise SizesDiffer(index, each[0], image)
+        return np.concatenate(each), {}
 
     def normalise(self, images: torch.Tensor) -> torch.Tensor:
         """Turn N x 3 x height x width bytes into floats, on their device."""
@@ -85,21 +126,47 @@ class Preset:
             scale, shift = self._on_device[images.device]
             return torch.addcmul(shift, images, scale)
         scale, shift = self._scale_and_shift
-        result = empty_floats(images.shape)
+        result, kernel = empty_floats(images.shape), route().kernel
+        if kernel and kernel.normalise(images.numpy(), self._factors, result.numpy()) == Status.OK:
+            return result
         count = max(1, _NORMALISED_AT_ONCE // images[0].numel())
         for floats, part in zip(result.split(count), images.split(count), strict=True):
             floats.copy_(part).mul_(scale).add_(shift)
         return result
 
-    def _padded_crop_size(self, pixels: np.ndarray) -> crops.Size:
-        """An image that is smaller than the crop, even when padded, keeps its own size."""
+    def _fixed_crop(self, image: crops.Size) -> crops.Crop:
+        if self._name == "imagenet" and self._size:
+            return crops.zoomed_centre(image, self._size)
+        size = self._size if self._size and self._size_was_given else image
+        return crops.Crop.of_box((0, 0, *image), size)
+
+    def _shifted(self, images: np.ndarray, seeds: list[int]) -> np.ndarray:
+        if self._is_random and self._size:
+            return crops.padded_random(images, self._size, seeds)
+        return images
+
+    def _random_resized(
+        self, images: list[bytes], seeds: list[int], at_image: Callable[[int], None]
+    ) -> tuple[np.ndarray, dict[int, Exception]]:
         assert self._size is not None
-        height, width, _ = pixels.shape
-        return (
-            (height, width)
-            if min(height, width) + 2 * crops.PADDING < min(self._size)
-            else self._size
-        )
+        batch, errors = np.empty((len(images), 3, *self._size), np.uint8), {}
+        for index, (data, seed, out) in enumerate(zip(images, seeds, batch, strict=True)):
+            at_image(index)
+            try:
+                image = self._whole_image(data)
+                image.crop_into(out, crops.random_resized(image.size, self._size, seed))
+            except Exception as error:
+                errors[index] = error
+        return batch, errors
+
+    def _whole_image(self, data: bytes) -> EncodedImage:
+        found = self._kept.get(data) if self._kept else None
+        image = EncodedImage(data, found)
+        if self._kept and found is None and self._kept.is_taking():
+            pixels = image.decode()
+            if pixels is not None:
+                self._kept.put(data, pixels)
+        return image
 
 
 def _pair(size: int | Sequence[int] | None) -> crops.Size | None:

@@ -8,7 +8,6 @@ import tempfile
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
-TURBOJPEG = ROOT / ".tools/conda/lib/libturbojpeg.so.0"
 
 
 def stay_on_this_machine():

@@ -15,9 +15,7 @@ from torchvision.transforms import functional as F
 
 from ray_wds import ConfigError, Loader, SampleError
 from ray_wds.vision import ImageClassification, crops
-from ray_wds.vision.codecs import turbojpeg
 from ray_wds.vision.codecs.encoded_image import EncodedImage
-from tests.support.isolation import TURBOJPEG
 from tests.support.shard_cases import encode
 from tests.support.shards import open_image, write_shards
 
@@ -32,22 +30,7 @@ JPEGS = [
 ]
 
 
-@pytest.fixture(autouse=True, params=["simplejpeg", "libturbojpeg"])
-def decoder(request, monkeypatch):
-    """Run every test with and without the optional library."""
-    wanted = request.param == "libturbojpeg"
-    if wanted and not TURBOJPEG.exists():
-        pytest.skip("libturbojpeg 3 is not installed; `make tools` installs it")
-    monkeypatch.setenv("RAY_WDS_TURBOJPEG", str(TURBOJPEG) if wanted else "off")
-    turbojpeg.library.cache_clear()
-    assert bool(turbojpeg.library()) == wanted
-
-
-def test_a_library_that_is_not_libturbojpeg_3_is_passed_over(monkeypatch):
-    monkeypatch.setenv("RAY_WDS_TURBOJPEG", "libm.so.6")
-    turbojpeg.library.cache_clear()
-    with pytest.warns(UserWarning, match="is not libturbojpeg 3"):
-        assert ImageClassification(train=True)(sample(PHOTO))[1] == 3
+pytestmark = pytest.mark.usefixtures("either_route")
 
 
 def sample(image, fmt="JPEG", **options):
@@ -55,7 +38,10 @@ def sample(image, fmt="JPEG", **options):
 
 
 def rgb(data, box=None):
-    return EncodedImage(data).pixels(box)[..., :3]
+    image = EncodedImage(data)
+    box = box or (0, 0, *image.size)
+    image.crop_into(out := np.empty((3, *box[2:]), np.uint8), crops.Crop.of_box(box, box[2:]))
+    return out.transpose(1, 2, 0)
 
 
 def error(ours, reference):
@@ -115,7 +101,7 @@ def test_png_is_exact_and_its_damage_is_found(mode):
     assert (rgb(data) == np.asarray(open_image(data))).all()
     for bad in (data[: len(data) // 2], data[:2000] + bytes(50) + data[2050:]):
         with pytest.raises(ValueError, match="damaged or truncated"):
-            EncodedImage(bad).pixels()
+            rgb(bad)
 
 
 @pytest.mark.parametrize("shape", [(375, 500), (40, 900)])

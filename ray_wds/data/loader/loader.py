@@ -101,6 +101,8 @@ class Loader:
             size, by default 1 MB at most. 0 fetches whole shards. Giving a size also reads local
             shards in that way, for a slow mount.
         fetch_memory: The most that a rank holds of blocks that it has fetched ahead.
+        decoded_cache: Keep up to so many bytes of decoded images in the node's cache folder, for
+            all its ranks, epochs and trials. It never changes a batch.
 
     Attributes:
         batch_info: Describes the latest batch: `samples`, `skipped`, `global_samples`,
@@ -136,6 +138,7 @@ class Loader:
         stall_timeout_s: float = 600,
         block_size: int | str | None = None,
         fetch_memory: int | str = "256MB",
+        decoded_cache: int | str | None = None,
     ) -> None:
         options = LoaderOptions(
             batch_size=batch_size,
@@ -163,6 +166,7 @@ class Loader:
             stall_timeout_s=stall_timeout_s,
             block_size=block_size,
             fetch_memory=fetch_memory,
+            decoded_cache=decoded_cache,
         )
         self.source = as_source(source)
         self.rank, self.world_size = find_rank(options.rank, options.world_size)

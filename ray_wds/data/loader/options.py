@@ -33,7 +33,7 @@ def _as_function(name: str, value: Any) -> Any:
     return value
 
 
-def _as_block_size(name: str, value: Any) -> int | None:
+def _as_optional_size(name: str, value: Any) -> int | None:
     return None if value is None else parse_size(name, value, may_be_zero=True)
 
 
@@ -59,8 +59,9 @@ _READERS: dict[str, Callable[[str, Any], Any]] = {
     "repeat_singles": as_truth,
     "allow_changed_data": as_truth,
     "stall_timeout_s": as_number,
-    "block_size": _as_block_size,
+    "block_size": _as_optional_size,
     "fetch_memory": parse_size,
+    "decoded_cache": _as_optional_size,
 }
 
 
@@ -93,6 +94,7 @@ class LoaderOptions:
     stall_timeout_s: float = 600
     block_size: Any = None  # once checked, in bytes
     fetch_memory: Any = "256MB"
+    decoded_cache: Any = None
 
     def __post_init__(self) -> None:
         for name, read in _READERS.items():
@@ -104,6 +106,11 @@ class LoaderOptions:
         if self.block_size and (self.shuffle_window or self.resampled):
             other = "shuffle_window" if self.shuffle_window else "resampled"
             raise ConfigError(f"{other} is about whole shards, so it does not go with block_size.")
+        if self.decoded_cache and not isinstance(self.transform, StagedTransform):
+            raise ConfigError(
+                "decoded_cache needs a transform whose decoding is apart from its randomness: "
+                "ray_wds.vision.Images or ImageClassification. They take your own step as augment."
+            )
         sizes = self.sizes()
         if self.resampled and not sizes.steps_per_epoch:
             raise ConfigError("resampled=True never runs out, so it needs steps_per_epoch.")

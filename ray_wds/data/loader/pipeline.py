@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from ray_wds.base.system.fork_pool import DEPTH, WorkerPool
 from ray_wds.data.loader.bad_samples import StandIn
+from ray_wds.data.loader.decoded import with_decoded_cache
 from ray_wds.data.loader.devices import DeviceCopier
 from ray_wds.data.loader.fetching.blocks import BlockFetcher
 from ray_wds.data.loader.fetching.supply import Feed, first_step
@@ -19,7 +20,8 @@ from ray_wds.data.loader.reader import Evicted, Reader, Tickets
 from ray_wds.data.loader.resolving import resolved
 from ray_wds.data.loader.stalls import IDLE, OWN_SLOT, READING, RowNotes, StallWatch
 from ray_wds.data.plan.planner import Step
-from ray_wds.data.samples.batching import Batcher, Collated
+from ray_wds.data.samples.batching import Batcher, Collated, Transform
+from ray_wds.data.samples.stages import StagedTransform
 from ray_wds.data.shards.stamps import Pins, Stamp
 from ray_wds.data.source.data_source import DataSource
 from ray_wds.data.source.joined_catalog import AnyCatalog
@@ -79,14 +81,8 @@ class Pipeline:
     def __init__(self, source: DataSource, options: LoaderOptions) -> None:
         self._source, self._options = source, options
         self._catalog, self._view = source.catalog, source.view
-        self._batcher = Batcher(
-            options.transform,
-            options.collate_fn,
-            skip=options.on_error == "skip",
-            repeat_singles=options.repeat_singles,
-            with_keys=options.with_keys,
-            grouped=source.view.is_grouped,
-        )
+        self._batcher = self._new_batcher(options.transform)
+        self._wants_decoded_cache = bool(options.decoded_cache)
         self.stand_in = StandIn(source)
         self._copier = None if options.device is None else DeviceCopier(options.device)
         self._pool: WorkerPool | None = None
@@ -104,6 +100,7 @@ class Pipeline:
     def run(self, feed: Feed, world_size: int, shuffled: bool) -> Iterator[tuple[Step, Collated]]:
         """Yield each step with its batch, in order."""
         self._run = _Run(self._run.number + 1, shuffled)
+        self._connect_decoded_cache()
         self._pins = self._pins or Pins(self._catalog.urls)
         workers = self._options.num_workers
         if self._pool is None:
@@ -194,6 +191,25 @@ class Pipeline:
         self.end_epoch()
         self._pins = None
         self._with_workers = deque()
+
+    def _new_batcher(self, transform: Transform | None) -> Batcher:
+        options = self._options
+        return Batcher(
+            transform,
+            options.collate_fn,
+            skip=options.on_error == "skip",
+            repeat_singles=options.repeat_singles,
+            with_keys=options.with_keys,
+            grouped=self._view.is_grouped,
+        )
+
+    def _connect_decoded_cache(self) -> None:
+        """This reads, so it waits until the first iteration."""
+        options = self._options
+        if self._wants_decoded_cache and isinstance(options.transform, StagedTransform):
+            limit, is_counted = options.decoded_cache, not options.resampled
+            transform = with_decoded_cache(options.transform, self._source, limit, is_counted)
+            self._batcher, self._wants_decoded_cache = self._new_batcher(transform), False
 
     def _take_notes(self) -> None:
         """Start fresh notes. A forked copy of this loader must not write in its parent's."""

@@ -4,7 +4,7 @@ import contextlib
 import copy
 import itertools
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from torch.utils.data import default_collate
@@ -162,14 +162,8 @@ class Batcher:
         self, items: list[_Item], skipped: list[str], at_row: AtRow
     ) -> tuple[Any, list[_Item]]:
         assert self._stages is not None
-
-        def values() -> Iterator[Any]:
-            for item in items:
-                at_row(item.row)
-                yield item.value
-            at_row(COLLATING)
-
-        batch, errors = self._stages.augment(values(), [item.seed for item in items])
+        values, seeds = [item.value for item in items], [item.seed for item in items]
+        batch, errors = self._stages.augment(values, seeds, lambda i: at_row(items[i].row))
         skipped += [self._judge(error, items[index].sample) for index, error in errors.items()]
         good = (
             [item for index, item in enumerate(items) if index not in errors] if errors else items

@@ -1,14 +1,16 @@
 """Transforms that work in three stages, so that the loader can run each where it is cheapest."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 
 import torch
 
+from ray_wds.data.samples.decoded_cache import OpenCache
 from ray_wds.data.shards.shard import Sample
 
 Decoded = TypeVar("Decoded")
+AtItem = Callable[[int], None]
 
 
 class Stages(ABC, Generic[Decoded]):
@@ -20,18 +22,30 @@ class Stages(ABC, Generic[Decoded]):
 
     @abstractmethod
     def augment(
-        self, items: Iterable[Decoded], seeds: list[int]
+        self, items: list[Decoded], seeds: list[int], at_item: AtItem = ...
     ) -> tuple[Any, dict[int, Exception]]:
         """Make a compact batch, in the worker, with each item's randomness from its seed alone.
 
         Also return the errors of the items that were left out, by their index. If all were left
-        out, the batch is None. Take the items one at a time: if the work crashes or hangs, the
-        latest that was taken is named.
+        out, the batch is None. Tell `at_item` the index of each item that is worked on by itself,
+        so that a crash or a hang names it.
         """
 
     @abstractmethod
     def finish(self, batch: Any) -> Any:
         """Finish a batch on its device, in the main process."""
+
+    @abstractmethod
+    def transform_one(self, sample: Sample, seed: int) -> Any:
+        """Take one sample through all the stages."""
+
+    @abstractmethod
+    def keep_in(self, open_cache: OpenCache) -> None:
+        """From now on, keep what is the same in every epoch."""
+
+    @abstractmethod
+    def kept_bytes(self, sample: Sample) -> int:
+        """Return about how much would be kept of a sample."""
 
 
 class StagedTransform(ABC):
@@ -47,11 +61,7 @@ class StagedTransform(ABC):
 
     def __call__(self, sample: Sample) -> Any:
         """Transform one sample, with randomness from torch's global generator."""
-        stages, seed = self.stages, int(torch.randint(1 << 62, ()))
-        batch, errors = stages.augment([stages.decode(sample)], [seed])
-        if errors:
-            raise errors[0]
-        return tuple(part[0] for part in stages.finish(batch))
+        return self.stages.transform_one(sample, int(torch.randint(1 << 62, ())))
 
 
 def stages_of(transform: Any) -> Stages[Any] | None:

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from ray_wds.base.system.environment import environment
-from ray_wds.launch.driver import sweep_checks, sweep_files
+from ray_wds.launch.driver import sweep_cache, sweep_checks, sweep_files
 from ray_wds.launch.driver.cluster import WorkerSettings, cluster_for
 from ray_wds.launch.driver.cluster_options import ClusterOptions
 from ray_wds.launch.driver.interrupts import (
@@ -116,15 +116,21 @@ class Sweep:
                 folder.path, trainable, resume_errored=True, storage_filesystem=folder.filesystem
             )
         log.info("Sweeping in %s.", folder)
-        return self._new_tuner(trainable, space, folder)
+        return self._new_tuner(trainable, space, folder, workers.on_this_machine)
 
-    def _new_tuner(self, trainable: Any, space: dict[str, Dimension], folder: Folder) -> Any:
+    def _new_tuner(
+        self, trainable: Any, space: dict[str, Dimension], folder: Folder, is_local: bool
+    ) -> Any:
         from ray import tune
 
         from ray_wds.launch.driver.sweep_progress import ScoreLogger
 
         config = self.config
         fixed = {key: value for key, value in config.to_dict().items() if key not in _LOCATIONS}
+        if config.decoded_cache is None and "decoded_cache" not in space:
+            fixed |= sweep_cache.decoded_cache_if_it_fits(
+                sweep_checks.first_trial(config, space), space, is_local
+            )
         if self.time_budget_s:  # Tune can score or stop a trial only when it reports.
             fixed.setdefault("checkpoint_every_s", min(600, self.time_budget_s / 10))
         return tune.Tuner(

@@ -59,6 +59,10 @@ class Samples:
     label_field: str = key("Field of the label, or a path in one: json.label.", "cls")
     transform: Named | None = key("Raw sample to (input, target); replaces the preset.")
     transform_args: Keywords | None = keywords("Keywords for transform, or for the preset.")
+    augment: Named | None = key(
+        "On each training image of the preset: randaugment, trivialaugment, autoaugment, augmix "
+        "or module:callable."
+    )
     val_transform: Named | None = key("The same for validation; by default, transform.")
     collate_fn: Named | None = key("Joins samples to a batch.")
     val_collate_fn: Named | None = key("The same for validation; by default, collate_fn.")
@@ -177,6 +181,10 @@ class Loading:
         check=keys.as_size_or_zero,
     )
     fetch_memory: int | str = key("Blocks that a rank fetches ahead.", "256MB", check=keys.as_size)
+    decoded_cache: int | str | None = key(
+        "Keep decoded images in the cache folder, up to a size like 50GB; 0 does not.",
+        check=keys.as_size_or_zero,
+    )
     counts: Location | bool | None = key(
         "File of train_shards' counts, or false to scan.", check=keys.as_counts
     )

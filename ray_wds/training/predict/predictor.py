@@ -27,6 +27,7 @@ from ray_wds.training.step.losses import IGNORED_LABEL
 from ray_wds.training.step.objective import PairObjective, is_pair, logits_in
 from ray_wds.training.step.seeds import seed_validation
 from ray_wds.vision.classification import ImageClassification
+from ray_wds.vision.images import Images
 
 log = logging.getLogger(__name__)
 
@@ -164,6 +165,8 @@ class Predictor:
             transform = transform.with_options(
                 train=False, num_classes=None, missing_label=IGNORED_LABEL
             )
+        elif isinstance(transform, Images):
+            transform = transform.with_options(train=False)
         if loaders.source_for(config, train=False).view.is_grouped:
             raise ConfigError(
                 "predict writes a row for each sample. Give it shards without groups."

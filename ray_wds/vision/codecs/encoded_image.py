@@ -3,59 +3,72 @@
 import numpy as np
 
 from ray_wds.data.samples.images import check_pixels, open_rgb
-from ray_wds.vision.codecs import jpeg, png, turbojpeg
+from ray_wds.vision import crops
+from ray_wds.vision.codecs import jpeg, png
+from ray_wds.vision.codecs.kernel import Pixels, Status, route
 
-Box = tuple[int, int, int, int]  # top, left, height, width
+INTERLEAVED = -1  # the layout of the libraries' RGB, which the kernel does not take
 
 
 class EncodedImage:
     """Takes the fast decoders where they apply, and Pillow for everything odd or damaged.
 
-    Making one reads at most a header. A bad image raises ValueError when it is measured or decoded.
+    A bad image raises ValueError. One that is no ordinary JPEG is decoded to find its size, so make
+    these one at a time.
+
+    Args:
+        decoded: What `decode` gave for the same data before.
     """
 
-    __slots__ = ("_data", "_decoded_for_size", "_header")
+    __slots__ = ("_data", "_decoded", "_is_ordinary_jpeg", "size")
 
-    def __init__(self, data: bytes) -> None:
-        self._data = data
-        self._header = jpeg.read_header(data) if data.startswith(b"\xff\xd8") else None
-        self._decoded_for_size: np.ndarray | None = None
+    def __init__(self, data: bytes, decoded: Pixels | None = None) -> None:
+        self._data, self._decoded = data, decoded
+        size = None
+        if data.startswith(b"\xff\xd8"):
+            size = decoded[:2] if decoded else jpeg.upright_size(data)
+        self._is_ordinary_jpeg = size is not None
+        if size is None:
+            self._decoded = decoded or _flat(self._by_library(padded=False))
+            size = self._decoded[:2]
+        check_pixels(size[1], size[0])
+        self.size: crops.Size = size
 
-    def size(self) -> tuple[int, int]:
-        """Return the upright height and width. Only an ordinary JPEG's header tells them."""
-        if self._header:
-            check_pixels(self._header.width, self._header.height)
-            return self._header.height, self._header.width
-        self._decoded_for_size = self._decode_other()
-        return self._decoded_for_size.shape[0], self._decoded_for_size.shape[1]
+    def decode(self) -> Pixels | None:
+        """Decode the whole image, for `crop_into` to give the same bytes as without.
 
-    def pixels(self, box: Box | None = None) -> np.ndarray:
-        """Return the image, or a box of it, as height x width x channels bytes.
-
-        After red, green and blue there may be a byte of padding, with which resizing is faster.
+        For a damaged JPEG that cannot be, since the kernel still takes a crop above the damage.
         """
-        if box is None:
-            return self._decode_rows(self.size()[0]) if self._header else self._decode_other()
-        top, left, rows, columns = box
-        if self._header is None:
-            return self._decode_other()[top : top + rows, left : left + columns]
-        region = turbojpeg.decode_box(self._data, self._header, box)
-        if region is not None:
-            return region
-        return self._decode_rows(top + rows)[top : top + rows, left : left + columns]
+        kernel = route().kernel
+        if self._decoded is None and kernel:
+            status, pixels = kernel.decode_jpeg(self._data, *self.size)
+            if status != Status.UNSUPPORTED:
+                self._decoded = pixels if status == Status.OK else None
+                return self._decoded
+        self._decoded = self._decoded or _flat(self._by_library(padded=False))
+        return self._decoded
 
-    def _decode_rows(self, rows: int) -> np.ndarray:
-        assert self._header is not None
-        pixels = jpeg.decode_rows(self._data, self._header, rows)
-        return np.asarray(open_rgb(self._data)) if pixels is None else pixels
+    def crop_into(self, out: np.ndarray, crop: crops.Crop) -> None:
+        """Write a crop as 3 x height x width bytes."""
+        kernel, decoded = route().kernel, self._decoded
+        if decoded is not None and decoded.layout == INTERLEAVED:
+            pixels = decoded.data.reshape(*self.size, 3)
+        elif (
+            kernel and decoded is not None and kernel.crop_pixels(decoded, crop, out) == Status.OK
+        ) or (kernel and kernel.crop_jpeg(self._data, crop, out) == Status.OK):
+            return
+        else:
+            pixels = self._by_library(padded=True)  # with which resizing is faster
+        out[...] = crops.apply(crop, pixels).transpose(2, 0, 1)[:3]
 
-    def _decode_other(self) -> np.ndarray:
-        """Decode anything but an ordinary JPEG.
-
-        What `size` decoded is handed over and not kept, so that a batch of large images never lies
-        decoded all at once.
-        """
-        pixels, self._decoded_for_size = self._decoded_for_size, None
-        if pixels is None and self._data.startswith(png.SIGNATURE):
+    def _by_library(self, padded: bool) -> np.ndarray:
+        pixels = None
+        if self._is_ordinary_jpeg:
+            pixels = jpeg.decode(self._data, padded)
+        elif self._data.startswith(png.SIGNATURE):
             pixels = png.decode_plain(self._data)
         return np.asarray(open_rgb(self._data)) if pixels is None else pixels
+
+
+def _flat(pixels: np.ndarray) -> Pixels:
+    return Pixels(pixels.shape[0], pixels.shape[1], INTERLEAVED, pixels.reshape(-1))

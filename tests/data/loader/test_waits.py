@@ -14,7 +14,7 @@ from ray_wds.base.system import locks, waits
 from ray_wds.data.loader import stalls
 from ray_wds.data.storage import cache
 from ray_wds.vision import ImageClassification
-from ray_wds.vision.presets import Preset
+from ray_wds.vision.codecs.encoded_image import EncodedImage
 from tests.support.processes import wait_until
 from tests.support.shards import flat, numbers, write_images, write_shards
 
@@ -68,11 +68,9 @@ def test_a_crash_names_its_sample(tmp_path, monkeypatch):
         list(Loader(pattern, 4, collate_fn=lambda _: os._exit(3), num_workers=1))
 
     crops = iter(range(100))
-    monkeypatch.setattr(
-        Preset, "crop", lambda _, image, seed: image if next(crops) < 6 else crash()
-    )
+    monkeypatch.setattr(EncodedImage, "crop_into", lambda *_: None if next(crops) < 6 else crash())
     with pytest.raises(RuntimeError, match=r"SIGSEGV.*transform of sample 6 in"):
-        list(Loader(pattern, 4, transform=ImageClassification("plain"), num_workers=1))
+        list(Loader(pattern, 4, transform=ImageClassification(train=True), num_workers=1))
 
 
 def test_a_stuck_worker_is_named_and_then_given_up(tmp_path, impatient, caplog):
