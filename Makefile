@@ -8,7 +8,7 @@ KERNEL := $(wildcard ray_wds/vision/kernel/*.[ch])
 C_FLAGS := -std=c11 -mavx2 -mbmi -mbmi2 -mpopcnt -ffp-contract=off
 FUZZ_FLAGS ?= -max_total_time=1800
 
-.PHONY: demo test test-quick test-oldest test-oldest-ray lint fuzz tools bench bench-all
+.PHONY: demo test test-quick test-install test-oldest test-oldest-ray lint fuzz tools bench bench-all
 
 demo: .venv/.demo
 	$(BIN)/ray-wds demo
@@ -20,6 +20,9 @@ test: .venv/.dev
 
 test-quick: .venv/.dev
 	$(BIN)/pytest -n 2 -m "not ray and not slow"
+
+test-install: .venv/.dev
+	tests/install.sh $(BIN)/python
 
 # Each `>=` in pyproject.toml becomes `==`, so a bound that cannot be installed is an error.
 test-oldest: $(OLDEST)/bin/uv
@@ -57,7 +60,7 @@ bench: .venv/.dev .tools/peers
 	.tools/peers/bin/python -m benchmarks.loaders
 
 bench-all: bench
-	$(foreach name,against_release overhead scale costs fetching ranges views sweep faults fashion_mnist,$(BIN)/python -m benchmarks.$(name) &&) true
+	$(foreach name,against_release overhead scale costs fetching ranges views sweep sweep_cache faults fashion_mnist,$(BIN)/python -m benchmarks.$(name) &&) true
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv
@@ -87,6 +90,6 @@ $(OLDEST)/bin/uv:
 	$(BIN)/python -m venv $@
 	$(BIN)/python -c "import site; print(f'import site; site.addsitedir({site.getsitepackages()[0]!r})')" \
 		> "$$($@/bin/python -c 'import site; print(site.getsitepackages()[0])')/project.pth"
-	$@/bin/pip install --quiet scikit-image matplotlib
+	$@/bin/pip install --quiet scikit-image
 	-$@/bin/pip install --quiet litdata
 	-$@/bin/pip install --quiet nvidia-dali-cuda130

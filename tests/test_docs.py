@@ -15,6 +15,7 @@ from torch import nn
 import ray_wds
 from ray_wds import DataSource, Loader, Mix, train_loop
 from tests.support.isolation import ROOT
+from tests.support.jpegs import jpeg_of, picture
 from tests.support.processes import on_ranks
 from tests.support.runs import load
 from tests.support.shards import keys, ranks, write_images, write_shards, write_tar
@@ -34,7 +35,7 @@ def run_code_of(page, **names):
 def test_the_tree_lists_every_folder():
     tree = re.search(r"```\nray_wds/\n(.*?)```", ARCHITECTURE, re.DOTALL)[1]
     folders = [path.parent.name for path in Path(ROOT, "ray_wds").glob("*/**/__init__.py")]
-    assert sorted(re.findall(r"^ +(\w+)/", tree, re.MULTILINE)) == sorted(folders)
+    assert sorted(re.findall(r"^ +(\w+)/", tree, re.MULTILINE)) == sorted([*folders, "kernel"])
 
 
 def test_from_position_to_batch(tmp_path):
@@ -101,6 +102,16 @@ def test_the_parts_of_your_own_recipe(images, tmp_path):
     counts = torch.tensor([23, 15, 7, 0])  # how often each token has a label in validation
     assert metrics["val_loss"] == pytest.approx(float((losses * counts).sum() / 45), abs=1e-5)
     assert metrics["val_acc"] == 1
+
+
+def test_images(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    sample = {"jpg": jpeg_of(picture(30, 40), "420"), "txt": b"a cat"}
+    write_shards("data/captioned", [5], lambda number: sample)
+    left = run_code_of("images.md", Loader=Loader, tokenize=lambda text: list(text.encode()))
+    batch = left["loader"].peek()
+    assert (batch["image"].shape, batch["txt"].shape) == ((5, 3, 224, 224), (5, 5))
+    assert sorted(batch["__key__"]) == list("01234")
 
 
 def test_predicting(images, tmp_path, monkeypatch):

@@ -101,5 +101,6 @@ def padded_random(images: np.ndarray, size: Size, seeds: list[int]) -> np.ndarra
     rest, tops = np.divmod(draws.astype(np.int64), windows.shape[2])
     crops = np.ascontiguousarray(windows[np.arange(count), :, tops, rest % windows.shape[3]])
     flipped = np.flatnonzero(flips)
-    crops[flipped] = crops[flipped, ..., ::-1]
+    words = crops if size[1] % 8 else crops.view(np.uint64)  # eight bytes turn round at once
+    words[flipped] = words[flipped, ..., ::-1].byteswap()
     return crops

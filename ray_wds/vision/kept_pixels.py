@@ -28,6 +28,17 @@ class KeptPixels:
         height, width, layout = _HEADER.unpack_from(record.data)
         return Pixels(height, width, layout, record[_HEADER.size :])
 
+    def get_all(self, images: list[bytes]) -> np.ndarray | None:
+        """Return N x 3 x height x width bytes, if all are kept as planes of one size."""
+        records = self._cache.get_all(list(map(xxh3_128_digest, images)))
+        if records is None:
+            return None
+        headers, planes = records[:, : _HEADER.size], records[:, _HEADER.size :]
+        if (headers != headers[0]).any():
+            return None
+        height, width, _ = _HEADER.unpack_from(headers[0].data)
+        return planes.reshape(-1, 3, height, width)
+
     def is_taking(self) -> bool:
         return self._cache.is_taking()
 

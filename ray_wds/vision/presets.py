@@ -23,6 +23,7 @@ _DEFAULTS: dict[str, tuple[int | None, Channels, Channels]] = {  # size, mean, d
     "plain": (None, 0.5, 0.5),
 }
 _PLANES = 1  # the layout of an image that is ready for its batch
+_SMALL_FILE_BYTES = 8192
 _NORMALISED_AT_ONCE = 1 << 16  # values: the floats stay in the CPU's cache between the passes
 
 
@@ -91,6 +92,14 @@ class Preset:
         if self._kept and self._kept.is_taking():
             self._kept.put(data, Pixels(crop.rows.kept, crop.columns.kept, _PLANES, pixels.ravel()))
         return pixels
+
+    def recalls(self, data: bytes) -> bool:
+        """Tell whether `recall` pays for images like this one. It copies them once more."""
+        return bool(self._kept) and not self._keeps_whole_images and len(data) < _SMALL_FILE_BYTES
+
+    def recall(self, images: list[bytes]) -> np.ndarray | None:
+        """Return what `decode` would for each image, if all are in the decoded cache."""
+        return self._kept.get_all(images) if self._kept else None
 
     def kept_bytes(self, data: bytes) -> int:
         """Return about how much of a decoded cache an image takes."""

@@ -2,6 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
+from operator import getitem
 from typing import Any
 
 import numpy as np
@@ -65,6 +66,19 @@ class ImageStages(Stages[Decoded]):
             return self.preset.decode(sample[field]), value, sample, field
         except ValueError as error:
             raise bad_field(sample, field, error) from error
+
+    def recall(self, samples: list[Sample]) -> list[Decoded] | None:
+        try:
+            field = find_image(samples[0], self._image_fields)
+            if not self.preset.recalls(samples[0][field]):
+                return None
+            fields = [find_image(sample, self._image_fields) for sample in samples]
+            images = self.preset.recall(list(map(getitem, samples, fields)))
+            if images is None:
+                return None
+            return list(zip(images, map(self.read, samples), samples, fields, strict=True))
+        except (ConfigError, SampleError):  # which `decode` raises again, for the one sample
+            return None
 
     def augment(
         self, items: list[Decoded], seeds: list[int], at_item: AtItem = lambda index: None

@@ -2,6 +2,7 @@
 
 import os
 import re
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -110,6 +111,8 @@ def test_an_interrupted_sweep_continues_by_name_and_ranks_its_trials(cluster, im
     ]
     output, _ = interrupted(command, lambda: list(tmp_path.glob("runs/s/*/*/*.pt")), tmp_path)
     assert "run the same command with --name s" in output
+    assert "the decoded cache is on" in output
+    assert list(Path(os.environ["RAY_WDS_CACHE"]).glob("**/*.records"))
 
     bare = {name: value for name, value in os.environ.items() if not name.startswith("RAY_DEDUP")}
     done = python(*command, cwd=tmp_path, env=bare)

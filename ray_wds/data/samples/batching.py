@@ -121,6 +121,9 @@ class Batcher:
     def _transform_all(
         self, samples: list[Sample], seeds: list[int], skipped: list[str], at_row: AtRow
     ) -> list[_Item]:
+        recalled = self._stages.recall(samples) if self._stages and samples else None
+        if recalled is not None:
+            return list(map(_Item, recalled, seeds, samples, itertools.count()))
         items = []
         for row, (sample, seed) in enumerate(zip(samples, seeds, strict=True)):
             at_row(row)

@@ -27,6 +27,7 @@ log = logging.getLogger(__name__)
 
 _END = struct.Struct("<Q504x")  # as long as a bucket
 _SLOT = struct.Struct("<16sQII")
+_SLOT_ARRAY = np.dtype([("key", "<u8", 2), ("position", "<i8"), ("length", "<u4"), ("sum", "<u4")])
 _BUCKET_SLOTS = 16
 _BUCKET_BYTES = _BUCKET_SLOTS * _SLOT.size
 _SLOTS_PER_RECORD = 4  # with which one bucket in ten million overflows
@@ -73,6 +74,25 @@ class DecodedCache:
                 return None
             self._is_checked[at // _SLOT.size] = True
         return record
+
+    def get_all(self, keys: list[bytes]) -> np.ndarray | None:
+        """Return records as rows, if they have one length and `get` has returned each before."""
+        if self._pid != os.getpid() or self._file is None:
+            return None
+        joined = b"".join(keys)
+        buckets = np.frombuffer(joined, ">u4")[::4] % self._buckets
+        numbers = _END.size // _SLOT.size + buckets.astype(np.int64) * _BUCKET_SLOTS
+        table = self._bytes[: self._table_end].view(_SLOT_ARRAY)
+        wanted = np.frombuffer(joined, "<u8").reshape(-1, 2)
+        in_buckets = table["key"][:, 0].reshape(-1, _BUCKET_SLOTS)[numbers // _BUCKET_SLOTS]
+        numbers += (in_buckets == wanted[:, :1]).argmax(1)
+        slots = table[numbers]
+        length = int(slots["length"][0])
+        is_ready = np.frombuffer(self._is_checked, bool)[numbers] & (slots["length"] == length)
+        if not (is_ready.all() and (slots["key"] == wanted).all()):
+            return None
+        rows = np.ndarray((len(self._bytes) - length + 1, length), np.uint8, self._bytes, 0, (1, 1))
+        return rows[slots["position"]]
 
     def is_taking(self) -> bool:
         """Tell whether a `put` may succeed now."""

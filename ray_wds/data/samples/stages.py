@@ -21,6 +21,10 @@ class Stages(ABC, Generic[Decoded]):
         """Do the part of one sample's work that needs no randomness, so that it can be cached."""
 
     @abstractmethod
+    def recall(self, samples: list[Sample]) -> list[Decoded] | None:
+        """Return what `decode` would for each, if the decoded cache has them all and is quicker."""
+
+    @abstractmethod
     def augment(
         self, items: list[Decoded], seeds: list[int], at_item: AtItem = ...
     ) -> tuple[Any, dict[int, Exception]]:

@@ -3,6 +3,7 @@
 import io
 import os
 import time
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -10,9 +11,11 @@ import torch
 from PIL import Image
 from torch.nn.functional import cross_entropy
 from torch.utils.data import default_collate
+from torchvision.transforms import v2
 
-from ray_wds import Loader, SampleError
+from ray_wds import ConfigError, Loader, SampleError
 from ray_wds.vision import ImageClassification
+from ray_wds.vision.codecs.encoded_image import EncodedImage
 from tests.support.shards import flat, write_shards
 from tests.training.keys.toy import EPOCH, by_hand, collated, in_batches, numbered, pair, unreadable
 
@@ -201,3 +204,33 @@ def test_a_stuck_sample_stops_the_run(train):
 
     with pytest.raises(TimeoutError, match="sample 9"):
         train(transform=transform, loader_workers=1, stall_timeout_s=0.5)
+
+
+def inverted(image):
+    return 255 - image
+
+
+@pytest.mark.keys("augment")
+@pytest.mark.parametrize("augment", [inverted, f"{__name__}:inverted"])
+def test_augment_is_for_training_alone(train, pictures, augment):
+    assert_given(train(**pictures, augment=augment), -normalised(PHOTOS), normalised(PHOTOS))
+
+
+@pytest.mark.keys("augment")
+def test_augment_takes_a_policys_name_and_refuses_what_it_cannot_reach(train, pictures):
+    policy = ImageClassification("plain", train=True, augment=v2.RandAugment())
+    augmented = images_of(pictures["train_shards"], policy)
+    assert_given(train(**pictures, augment="randaugment"), augmented, normalised(PHOTOS))
+    with pytest.raises(ConfigError, match="does not go with a transform of your own"):
+        train(augment="randaugment", name="own")
+
+
+@pytest.mark.keys("decoded_cache")
+def test_decoded_cache_spares_a_later_run_its_decoding(train, pictures, tmp_path):
+    keys = pictures | {"decoded_cache": "1MB", "cache_dir": tmp_path / "cache"}
+    train(**keys)
+    with mock.patch("ray_wds.vision.presets.EncodedImage", wraps=EncodedImage) as decode:
+        assert_given(train(**keys, name="second"), normalised(PHOTOS), normalised(PHOTOS))
+    assert decode.call_count == 4  # the example batch that a run begins with
+    with pytest.raises(ConfigError, match="decoded_cache needs a transform"):
+        train(decoded_cache="1MB", name="own")
