@@ -8,7 +8,7 @@ KERNEL := $(wildcard ray_wds/vision/kernel/*.[ch])
 C_FLAGS := -std=c11 -mavx2 -mbmi -mbmi2 -mpopcnt -ffp-contract=off
 FUZZ_FLAGS ?= -max_total_time=1800
 
-.PHONY: demo test test-quick test-install test-oldest test-oldest-ray lint fuzz tools bench bench-all
+.PHONY: demo test test-quick test-gpu test-install test-oldest test-oldest-ray lint fuzz tools bench bench-all
 
 demo: .venv/.demo
 	$(BIN)/ray-wds demo
@@ -20,6 +20,11 @@ test: .venv/.dev
 
 test-quick: .venv/.dev
 	$(BIN)/pytest -n 2 -m "not ray and not slow"
+
+# What only a GPU can show. Without one, both commands say so and succeed.
+test-gpu: .venv/.dev
+	$(BIN)/pytest -m gpu tests/gpu
+	$(BIN)/python -m benchmarks.gpu
 
 test-install: .venv/.dev
 	tests/install.sh $(BIN)/python

@@ -13,13 +13,15 @@ import pytest
 import torch
 from PIL import Image
 
-from ray_wds import DataSource, pack
+from ray_wds import DataSource, Loader, pack
+from ray_wds.vision import ImageClassification
 from tests.support.hub import use_downloaded
 from tests.support.isolation import ROOT
 from tests.support.nodes import started_nodes, write_ray_command
-from tests.support.processes import flags, free_port, python
+from tests.support.processes import flags, free_port, on_ranks, python
 from tests.support.runs import load
-from tests.support.shards import write_images
+from tests.support.shard_cases import encode
+from tests.support.shards import write_images, write_shards
 from tests.support.views import names
 
 
@@ -165,3 +167,59 @@ def test_a_job_brings_the_package_to_a_head_and_a_worker(images, tmp_path):
         done = subprocess.run(command, env=env, capture_output=True, text=True)
     assert "Finished at epoch 1, step 8" in done.stdout, done.stdout + done.stderr
     assert load(tmp_path / "job")["metrics"]["val_samples"] == 23
+
+
+@pytest.mark.slow
+def test_fsdp_with_tensor_parallelism_learns_as_one_process_does():
+    from examples.fsdp_tensor_parallel import new_model
+
+    shards = write_images("data", [31, 2, 44], side=32)
+
+    def train():
+        from examples.fsdp_tensor_parallel import main
+
+        return [each.full_tensor().detach() for each in main(shards).parameters()]
+
+    model, preset = new_model(), ImageClassification("cifar", train=True)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+    for inputs, labels in Loader(shards, 32, shuffle=True, transform=preset):
+        torch.nn.functional.cross_entropy(model(inputs), labels).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    shards = os.path.abspath(shards)
+    torch.testing.assert_close(on_ranks(4, train)[3], list(model.parameters()))
+
+
+def test_lightning_on_ray_goes_on_in_mid_epoch_after_a_failure(cluster, tmp_path):
+    import lightning
+
+    from examples import lightning_on_ray
+
+    def make(number):  # its one grey level names it
+        return {"png": encode(Image.new("L", (32, 32), 100 + number), "PNG"), "cls": b"0"}
+
+    class FailOnce(lightning.Callback):
+        def on_train_batch_start(self, trainer, module, batch, *_):
+            if (
+                trainer.global_step == 6
+                and not (tmp_path / f"failed-{module.global_rank}").exists()
+            ):
+                (tmp_path / f"failed-{module.global_rank}").touch()
+                trainer.strategy.barrier()
+                raise OSError("the machine was taken away")
+            self.note(f"train-{trainer.current_epoch}", batch)
+
+        def on_validation_batch_start(self, trainer, module, batch, *_):
+            if not trainer.sanity_checking:
+                self.note(f"val-{trainer.current_epoch}", batch)
+
+        def note(self, name, batch):
+            with open(tmp_path / name, "ab") as file:
+                file.write(bytes(((batch[0].amax((1, 2, 3)) + 1) * 127.5).round().int().tolist()))
+
+    shards = write_shards(tmp_path / "data", [17, 2, 12], make)
+    small = {"global_batch_size": 8, "every_steps": 2, "callbacks": [FailOnce()]}
+    assert lightning_on_ray.main(shards, shards, str(tmp_path), **small).metrics["step"] == 8
+    assert (tmp_path / "failed-1").exists()
+    for name in ("train-0", "train-1", "val-0", "val-1"):
+        assert sorted((tmp_path / name).read_bytes()) == list(range(100, 131)), name

@@ -37,8 +37,8 @@ PUBLIC = {
         "train_select val_select val_split mix_weights "
         "image_size image_field label_field transform transform_args augment val_transform "
         "collate_fn val_collate_fn batch_transform model_args pretrained loss compute_loss "
-        "loss_args "
-        "ema_decay max_steps global_batch_size grad_accum_steps optimizer optimizer_args momentum "
+        "loss_args ema_decay max_steps global_batch_size grad_accum_steps optimizer "
+        "optimizer_args momentum "
         "weight_decay clip_grad lr_schedule warmup_epochs lr_milestones lr_gamma seed val_steps "
         "val_every_steps metrics best_metric best_mode patience callbacks storage_path "
         "checkpoint_every_steps checkpoint_every_s keep_checkpoints resume_from init_from "
@@ -47,7 +47,8 @@ PUBLIC = {
         "cache_dir cache_size block_size fetch_memory decoded_cache "
         "counts timeout_s retries "
         "num_workers num_cpus_per_worker use_gpu "
-        "amp compile channels_last sync_bn find_unused_parameters"
+        "amp compile channels_last tf32 cudnn_benchmark sync_bn find_unused_parameters "
+        "process_group_timeout_s"
     ),
     "build_model": "model num_classes pretrained model_args",
     "decode": "sample allow_pickle images",
@@ -79,6 +80,7 @@ FLAGS = {
         "block_size fetch_memory "
         "timeout_s retries log_every_s num_workers num_cpus_per_worker use_gpu"
     ),
+    "plot": "output metric mode",
     "pack": "split root classes_from prefix max_samples max_size shuffle seed",
     "index": f"{SHARDS} output address",
     "select": (
@@ -116,8 +118,10 @@ def test_their_arguments(name):
 def test_their_attributes(images):
     loader = ray_wds.Loader(images["train_shards"])
     assert " ".join(sorted(attributes(loader))) == (
-        "batch_info close drawn epoch global_batch_size is_stand_in leave_room_for load_state_dict "
-        "peek rank sampler samples_per_epoch set_epoch skipped_samples source state_dict world_size"
+        "batch_info batch_sampler close collate_fn dataset "
+        "drawn epoch global_batch_size is_stand_in leave_room_for load_state_dict "
+        "peek prefetch_factor rank sampler samples_per_epoch set_epoch skipped_samples source "
+        "state_dict world_size"
     )
     assert " ".join(loader.batch_info._fields) == (
         "samples skipped global_samples micro_batch_samples is_first is_last keys"

@@ -30,7 +30,7 @@ _MOVED: dict[str, dict[str, str]] = {
     "data.source": {"DataSource": "data.source.data_source"},
     "data.state": {"Identity": _GONE},
     "launch.jobs": {"quiet_train_loop": "launch.driver.jobs"},
-    "launch.search_space": {"Dimension": "launch.driver.search_space"},
+    "launch.search_space": {"Dimension": "launch.driver.sweeps.search_space"},
     "training.models": dict.fromkeys(("build_model", "Trivial"), "training.step.models"),
 }
 _DERIVED_IN_OLD_LOADER = (

@@ -11,6 +11,8 @@ from collections.abc import Sequence
 from ray_wds import __version__
 from ray_wds.base.errors import printable, unknown
 from ray_wds.base.system import sigterm
+from ray_wds.cli.terminal.bar import progress_bar
+from ray_wds.cli.terminal.console import CurrentStderr
 from ray_wds.training.errors import USER_ERRORS
 
 COMMANDS = {
@@ -18,6 +20,7 @@ COMMANDS = {
     "train": "Train a model from shards, on Ray or under torchrun.",
     "tune": "Sweep training settings with Ray Tune.",
     "predict": "Write a trained model's predictions for shards, and score them.",
+    "plot": "Draw the curves of a run or a sweep.",
     "pack": "Write shuffled shards from an image folder or a torchvision data set.",
     "index": "Write the shards' counts to a file, so that no one has to scan them.",
     "select": "Filter, split or pack samples, and write that view to a file.",
@@ -34,13 +37,14 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if command in ("-h", "--help", "--version"):
         sys.stdout.write(f"ray-wds {__version__}\n" if command == "--version" else _usage())
         return 0
-    logging.basicConfig(format="%(message)s")
+    logging.basicConfig(format="%(message)s", handlers=[CurrentStderr()])
     logging.getLogger("ray_wds").setLevel(os.environ.get("RAY_WDS_LOG", "INFO").upper())
     warnings.formatwarning = lambda message, *_, **__: f"warning: {message}\n"  # type: ignore[assignment]
     try:
         if command not in COMMANDS:
             raise unknown("command", command, COMMANDS)
-        with sigterm.caught() if command in _CATCH_SIGTERM else contextlib.nullcontext():
+        catching = sigterm.caught() if command in _CATCH_SIGTERM else contextlib.nullcontext()
+        with catching, progress_bar():
             return importlib.import_module(f"ray_wds.cli.{command}").main(rest) or 0
     except sigterm.Preempted:
         return int(sigterm.EXIT_STATUS)

@@ -1,22 +1,35 @@
 """`ray-wds tune`."""
 
+import logging
+from typing import TYPE_CHECKING, Any
+
 from ray_wds.base.errors import tidy
 from ray_wds.base.system.sigterm import Preempted
 from ray_wds.cli.output import say, table
+from ray_wds.cli.parsing.next_command import train_command
 from ray_wds.cli.parsing.options import TuneOptions
 from ray_wds.cli.parsing.settings import parse_with_config
+from ray_wds.cli.terminal.sweep_table import live_table
+from ray_wds.training.config import TrainConfig
+from ray_wds.training.errors import USER_ERRORS
+
+if TYPE_CHECKING:
+    from ray_wds.launch.driver.sweeps.sweep import Sweep, TrialSummary
+
+log = logging.getLogger(__name__)
 
 
 def main(arguments: list[str]) -> int:
     options, config = parse_with_config(TuneOptions, "tune", arguments)
     from ray_wds.launch.driver.jobs import how_to_continue
-    from ray_wds.launch.driver.sweep_checks import default_metric
-    from ray_wds.launch.driver.sweeps import Sweep
+    from ray_wds.launch.driver.sweeps.sweep import Sweep
 
-    own = {name: getattr(options, name) for name in TuneOptions.__annotations__}
-    own["metric"] = options.metric or default_metric(config)
+    sweep = Sweep.of(
+        config, options, **{n: getattr(options, n) for n in TuneOptions.__annotations__}
+    )
     try:
-        trials = Sweep(config=config, cluster=options, **own).run()
+        with live_table() as show:
+            trials = sweep.run(show)
     except KeyboardInterrupt:
         say(f"Interrupted. {how_to_continue(config)}")
         raise
@@ -25,12 +38,34 @@ def main(arguments: list[str]) -> int:
         raise
     keys = list(trials[0].values) if trials else []
     rows = [(t.name, t.score, t.epochs, *t.values.values()) for t in trials]
-    table(["trial", f"best {own['metric']}", "epochs", *keys], rows)
+    table(["trial", f"best {sweep.metric}", "epochs", *keys], rows)
     for trial in trials:
         if trial.error:
             say(f"Trial {trial.name} failed: {tidy(trial.error)}")
     if not trials or trials[0].checkpoint is None:
         say("No trial reached a score.")
         return 1
+    _plot(sweep)
+    say("To train the best trial on, to twice the sweep's length:")
+    say(f"  {train_command(arguments, _to_go_on(config, trials[0]))}")
     say(f"Best checkpoint: {trials[0].checkpoint}")
     return 0
+
+
+def _plot(sweep: "Sweep") -> None:
+    from ray_wds.tools import plots
+
+    output = sweep.folder / plots.FILE_NAME
+    try:
+        plots.plot(sweep.folder, output, sweep.metric, sweep.mode)
+    except USER_ERRORS as error:  # The sweep's result matters more.
+        log.warning("The sweep was not drawn. %s", error)
+    else:
+        say(f"Picture: {output}")
+
+
+def _to_go_on(config: TrainConfig, best: "TrialSummary") -> dict[str, Any]:
+    lengths = {"epochs": config.epochs, "max_steps": config.max_steps}
+    given = {key: best.values.get(key, value) for key, value in lengths.items()}
+    longer = {key: 2 * value for key, value in given.items() if value} or {"epochs": 2}
+    return best.values | longer | {"resume_from": best.checkpoint, "name": f"{config.name}-best"}

@@ -74,11 +74,14 @@ def _train(config: TrainConfig, backend: str | None, way_on: str | None) -> dict
         try:
             with sigterm.nothing_to_save(_START_UP_PATIENCE_S):
                 from ray_wds.base.seeding import preserved_globals
+                from ray_wds.training.devices import set_group_timeout, torch_settings
                 from ray_wds.training.preflight import check_names
                 from ray_wds.training.trainer import Trainer
 
                 check_names(config)
                 stack.enter_context(preserved_globals())
+                stack.enter_context(torch_settings(config))
+                set_group_timeout(config.process_group_timeout_s)
                 host = stack.enter_context(_new_host(config, backend))
                 stack.callback(host.close)
                 host.open()
@@ -127,13 +130,16 @@ def enable_progress_logging() -> None:
 @contextlib.contextmanager
 def _new_host(config: TrainConfig, backend: str | None) -> Iterator["FolderHost"]:
     """Yield the host for wherever this process runs, with a temporary folder of its own."""
+    from ray_wds.launch.hosts.gpus import device_from_ray
+
     with Scratch.new(reporting.trial_scratch()) as scratch:
         if reporting.is_distributed_trainable():
             from ray_wds.launch.hosts.tune_trial import TrialHost
 
             # The world size is not checked here. PBT copies a config, with its num_workers, to a
             # trial that keeps the workers it has.
-            yield TrialHost(config, scratch)
+            use_gpu = False if config.use_gpu is not None else None  # which PBT may have copied too
+            yield TrialHost(config, device_from_ray(use_gpu), scratch)
         elif reporting.in_ray_worker():
             from ray_wds.data.source.counts import over_cluster
             from ray_wds.launch.hosts.ray_train import TrainHost
@@ -141,11 +147,11 @@ def _new_host(config: TrainConfig, backend: str | None) -> Iterator["FolderHost"
 
             over_cluster.share_through(ClusterTable())  # a sweep's trial may fit a TorchTrainer
             check_world_size(config)
-            yield TrainHost(scratch)
+            yield TrainHost(device_from_ray(config.use_gpu), scratch)
         else:
             from ray_wds.launch.hosts.plain import PlainHost, plain_device
 
-            with plain_device(config.use_gpu, backend) as device:
+            with plain_device(config.use_gpu, backend, config.process_group_timeout_s) as device:
                 check_world_size(config)
                 yield PlainHost(config, device, scratch)
 

@@ -71,9 +71,9 @@ def predict(
 @contextlib.contextmanager
 def _device(use_gpu: bool | None) -> Iterator["torch.device"]:
     if reporting.in_ray_worker():
-        import ray.train.torch
+        from ray_wds.launch.hosts.gpus import device_from_ray
 
-        yield ray.train.torch.get_device()
+        yield device_from_ray(use_gpu)
         return
     from ray_wds.launch.hosts.plain import plain_device
 

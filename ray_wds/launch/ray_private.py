@@ -189,6 +189,11 @@ def sweep_files_uploaded_by(upload: Callable[[str], None]) -> contextlib.Abstrac
     )
 
 
+def set_callbacks(tuner: Any, callbacks: list[Any]) -> None:
+    """Give a Tuner callbacks that are not stored with the sweep, in place of any that were."""
+    tuner._local_tuner.get_run_config().callbacks = callbacks
+
+
 class JobStore:
     """This job's part of the cluster's key-value store."""
 

@@ -56,9 +56,13 @@ class Group:
         return values
 
     def copy_from_first(self, tensors: Iterable[torch.Tensor]) -> None:
-        if self.size > 1:
-            for tensor in tensors:
-                dist.broadcast(tensor, 0)
+        if self.size == 1:
+            return
+        for tensor in tensors:
+            dense = tensor.contiguous()  # NCCL refuses any other, and Gloo sends the wrong values
+            dist.broadcast(dense, 0)
+            if dense is not tensor and self.rank != 0:
+                tensor.copy_(dense)
 
     def from_first(self, compute: Callable[[], T]) -> T:
         """Run `compute` on rank 0 alone. Every rank gets its result, or its error."""

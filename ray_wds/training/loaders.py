@@ -4,7 +4,7 @@ import logging
 import math
 from typing import Any
 
-from ray_wds.base.errors import ConfigError
+from ray_wds.base.errors import ConfigError, shortened
 from ray_wds.data.loader.loader import Loader
 from ray_wds.data.source.class_names import agreed_classes, class_lists
 from ray_wds.data.source.data_source import DataSource
@@ -19,6 +19,7 @@ from ray_wds.vision.classification import ImageClassification
 log = logging.getLogger(__name__)
 
 DEFAULT_BATCH_SIZE = 64
+_LONGEST_DESCRIPTION = 300
 
 
 def batch_keys(config: TrainConfig) -> list[int | None]:
@@ -61,6 +62,17 @@ def source_for(config: TrainConfig, train: bool) -> DataSource:
     if not train:
         return source.unmixed()
     return source.with_weights(config.mix_weights) if config.mix_weights else source
+
+
+def describe_data(config: TrainConfig) -> str:
+    """Name the training and validation data without reading any, and without secrets."""
+    described = shortened(repr(source_for(config, train=True)), _LONGEST_DESCRIPTION)
+    if config.val_split:
+        return f"{described}, validating on the other {100 * config.val_split:g}%"
+    if config.val_shards is None:
+        return described
+    validation = shortened(repr(source_for(config, train=False)), _LONGEST_DESCRIPTION)
+    return f"{described}, validating on {validation}"
 
 
 def _selected(source: DataSource, key: str, where: Any) -> DataSource:

@@ -6,7 +6,7 @@ from ray_wds.data.loader.options import LoaderOptions
 from ray_wds.data.plan.exact import check_enough
 from ray_wds.data.plan.planner import Sizes
 from ray_wds.data.source.data_source import DataSource
-from ray_wds.data.source.mix import Mix
+from ray_wds.data.source.mix import Mix, as_source
 from ray_wds.training import assembly, loaders, transforms
 from ray_wds.training.callbacks import find_callbacks
 from ray_wds.training.config import TrainConfig, validates
@@ -15,7 +15,11 @@ from ray_wds.training.metrics.scorer import find_metrics
 from ray_wds.training.metrics.trackers import check_trackers
 
 _CALLABLES = ("loss", "compute_loss", "collate_fn", "val_collate_fn", "batch_transform")
-_OF_ANY_RUN = ("train_loss", "train_acc", "val_loss", "val_acc", "val_acc5", "samples_per_s")
+_OF_ANY_RUN = ("train_loss", "train_acc", "val_loss", "val_acc", "val_acc5")
+_COUNTERS = (
+    *("epoch", "step", "samples_seen", "lr", "val_samples"),
+    *("samples_per_s", "data_wait", "skipped_samples"),
+)
 
 
 def check_names(config: TrainConfig) -> None:
@@ -47,13 +51,21 @@ def check_metric(config: TrainConfig, key: str, name: str) -> None:
         return
     if name.startswith("val_") and not validates(config):
         raise ConfigError(f"Ranking by {name} needs val_shards or val_split.")
+    if name in _COUNTERS or name in _of_mixture(config):
+        return
     if name.startswith("val_ema_") and not config.ema_decay:
         raise ConfigError(f"Ranking by {name} needs ema_decay.")
     own = [f"val_{metric}" for metric in find_metrics(config.metrics)]
     of_model = name.replace("val_ema_", "val_", 1)
     has_any_name = config.compute_loss is not None and name.startswith(("train_", "val_"))
     if not (has_any_name or of_model in _OF_ANY_RUN or of_model.startswith(tuple(own))):
-        raise unknown(key, name, [*_OF_ANY_RUN, *own])
+        raise unknown(key, name, [*_OF_ANY_RUN, *own, *_COUNTERS, *_of_mixture(config)])
+
+
+def _of_mixture(config: TrainConfig) -> list[str]:
+    source = as_source(config.train_shards)
+    names = source.sources if isinstance(source, Mix) else []
+    return [f"mix_{unit}_{name}" for name in names for unit in ("samples", "passes")]
 
 
 def check_shards(config: TrainConfig, world_size: int, count: bool) -> None:

@@ -5,10 +5,12 @@ import logging
 import math
 from typing import Any
 
-from ray_wds.base.errors import ConfigError, listed, printable
+from ray_wds.base.errors import ConfigError, listed, printable, tidy
+from ray_wds.data.loader.loader import Loader
 from ray_wds.training import assembly, loaders
 from ray_wds.training.callbacks import Callbacks, RunView
 from ray_wds.training.config import TrainConfig, plain_values
+from ray_wds.training.devices import describe_ranks
 from ray_wds.training.errors import CheckpointError
 from ray_wds.training.group import Group
 from ray_wds.training.host import Host, Metrics
@@ -38,6 +40,8 @@ class Run:
         self.loader = state.add(
             "loader", loaders.train_loader(config, group, progress.global_batch)
         )
+        if group.rank == 0:
+            log.info("%s", _opening_line(config, group, self.loader))
         self._about_data = group.from_first(lambda: loaders.about_data(config, self.loader.source))
 
         is_new = file is None and not config.init_from
@@ -103,6 +107,14 @@ class Run:
     def write_checkpoint(self, path: str) -> None:
         records: dict[str, Any] = {"config": plain_values(self._config), "data": self._about_data}
         self._state.write(path, metrics=self.metrics, **records)
+
+
+def _opening_line(config: TrainConfig, group: Group, loader: Loader) -> str:
+    return tidy(
+        f"Training on {describe_ranks(group.device, group.size)}, in global batches of "
+        f"{loader.global_batch_size:,}, with {loader.samples_per_epoch:,} samples an epoch from "
+        f"{loaders.describe_data(config)}."
+    )
 
 
 def _find_checkpoint(config: TrainConfig, host: Host) -> CheckpointFile | None:

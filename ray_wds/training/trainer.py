@@ -1,6 +1,7 @@
 """The training loop: steps, validation and checkpoints, until the run ends or is told to."""
 
 import contextlib
+import functools
 import math
 from typing import Any
 
@@ -87,6 +88,7 @@ class Trainer:
         stop = False
         if self.clock.is_meeting(step):
             due = self.clock.meet(step, self.run.meter.tally.loss_sum)
+            self._tell_progress(self.run.loader.epoch, f"step {step:,}")
             stop = due.stop
             save |= stop or self.host.preemption_is_near() or due.checkpoint
             if due.log and not save:
@@ -128,7 +130,10 @@ class Trainer:
     def _validate(self, metrics: Metrics, is_scheduled: bool) -> bool:
         """Score this step, and return False if SIGTERM cut that short."""
         run, progress = self.run, self.progress
-        scores = run.validation.run() if run.validation else {}
+        epoch = run.loader.epoch - run.loader.batch_info.is_last
+        self._tell_progress(epoch, f"step {progress.step:,}")
+        tell = functools.partial(self._tell_progress, epoch)
+        scores = run.validation.run(tell) if run.validation else {}
         if scores is None:
             return False
         if progress.judged_step == progress.step:  # before a restart, so the callbacks have heard
@@ -141,6 +146,12 @@ class Trainer:
             progress.judged_step = progress.step
         progress.scores, progress.scored_step = scores, progress.step
         return True
+
+    def _tell_progress(self, epoch: int, detail: str) -> None:
+        config, progress = self.config, self.progress
+        samples = assembly.planned_epochs(config) * self.run.loader.samples_per_epoch
+        share = max(progress.samples_seen / samples, progress.step / (config.max_steps or math.inf))
+        self.journal.tell_progress(1.0 if self.finished else share, epoch, detail)
 
     def _stop_if_asked(self) -> None:
         """Raise on all ranks if any has had a SIGTERM. Call it only with nothing left to save."""

@@ -12,8 +12,8 @@ from ray_wds.base.system.locks import exclusive
 from ray_wds.cli.parsing.options import TrainOptions, TuneOptions
 from ray_wds.cli.parsing.settings import parse_with_config
 from ray_wds.launch import reporting
-from ray_wds.launch.driver.search_space import parse_space
-from ray_wds.launch.driver.sweep_checks import check_sweep
+from ray_wds.launch.driver.sweeps.checks import check_sweep
+from ray_wds.launch.driver.sweeps.search_space import parse_space
 from tests.support.processes import flags, python
 from tests.support.runs import load
 

@@ -1,11 +1,14 @@
 """The commands that train, as a user runs them."""
 
+import contextlib
 import os
 import re
+import shlex
 from pathlib import Path
 from unittest import mock
 
 import pytest
+from PIL import Image
 
 from ray_wds.cli.main import main
 from tests.support.processes import flags, interrupted, is_alive, python
@@ -28,7 +31,8 @@ def test_the_demo_learns_quietly_beside_a_cluster_and_leaves_the_home_alone(clus
     *_, finished, where = done.stdout.splitlines()
     assert float(re.search(r"val_acc (\S+)", finished)[1]) >= 0.95
     assert load(where.removeprefix("Checkpoint: "))["metrics"]["val_samples"] == 360
-    assert [line for line in done.stderr.splitlines() if not line.startswith("epoch ")] == []
+    (opening,) = [line for line in done.stderr.splitlines() if not line.startswith("epoch ")]
+    assert opening.startswith("Training on the CPU with 2 ranks over gloo, in global batches of")
     assert list(home.iterdir()) == []
 
 
@@ -37,7 +41,7 @@ def test_more_gpus_than_the_cluster_has(cluster, images, tmp_path):
     env = os.environ | {"RAY_ADDRESS": cluster.address}
     done = python(*RAY_WDS, "train", *words, cwd=tmp_path, env=env, check=False)
     assert done.returncode == 1
-    assert done.stderr.startswith("error: The workers need 3 GPUs, but the cluster has 2")
+    assert "error: The workers need 3 GPUs, but the cluster has 2" in done.stderr
     assert "Traceback" not in done.stderr
 
 
@@ -107,7 +111,7 @@ def test_an_interrupted_sweep_continues_by_name_and_ranks_its_trials(cluster, im
         *RAY_WDS,
         "tune",
         "--no-use-gpu",
-        *flags(images | sweep | place | {"metric": "val_loss"}),
+        *flags(images | sweep | place | {"metric": "val_loss", "log_every_s": 1}),
     ]
     output, _ = interrupted(command, lambda: list(tmp_path.glob("runs/s/*/*/*.pt")), tmp_path)
     assert "run the same command with --name s" in output
@@ -116,8 +120,15 @@ def test_an_interrupted_sweep_continues_by_name_and_ranks_its_trials(cluster, im
 
     bare = {name: value for name, value in os.environ.items() if not name.startswith("RAY_DEDUP")}
     done = python(*command, cwd=tmp_path, env=bare)
-    assert [x for x in done.stderr.splitlines() if not x.startswith(("trial ", "Continuing"))] == []
-    *_, best, _, worst, where = done.stdout.splitlines()
+    usual = ("trial ", "sweep: ", "Continuing", "Each trial trains on the CPU", "The workers ")
+    assert [line for line in done.stderr.splitlines() if not line.startswith(usual)] == []
+    assert re.search(r"sweep: \d of 3 trials ended, \d running, .* left \(\w+ \d+%", done.stderr)
+    *_, best, _, worst, picture, _, go_on, where = done.stdout.splitlines()
+    assert Image.open(picture.removeprefix("Picture: ")).format == "PNG"
+    with mock.patch.dict(os.environ, RANK="0", WORLD_SIZE="1"), contextlib.chdir(tmp_path):
+        assert main([*shlex.split(go_on)[1:], "--address", "None"]) == 0
+    longer = load(tmp_path / "runs/s-best")
+    assert (longer["metrics"]["epoch"], longer["config"]["lr"]) == (12, float(best.split()[3]))
     assert (best.split()[2], worst.split()[2:]) == ("6", ["6", "1e-05"])
     score = load(where.removeprefix("Best checkpoint: "))["metrics"]["val_loss"]
     assert f"{score:.4g}" == best.split()[1]

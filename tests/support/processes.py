@@ -1,18 +1,22 @@
 """Runs functions as real Gloo ranks, quickly, and watches processes."""
 
+import contextlib
 import multiprocessing
 import os
 import pickle
+import re
 import signal
 import socket
 import subprocess
 import sys
 import tempfile
+import termios
 import time
 from pathlib import Path
 
 import cloudpickle
 import psutil
+import pyte
 
 # Ranks fork from one process that has imported torch, so each starts in milliseconds.
 context = multiprocessing.get_context("forkserver")
@@ -134,6 +138,26 @@ def interrupted(command, when, folder, env=None):
         return process.communicate(timeout=100)[0], children
     finally:
         process.kill()
+
+
+def in_terminal(*arguments, **options):
+    """Run Python in a terminal of 140 x 30. Return all that it drew, and what stays there."""
+    ours, theirs = os.openpty()
+    termios.tcsetwinsize(theirs, (30, 140))
+    env = options.pop("env", os.environ) | {"TERM": "xterm", "COLUMNS": "140", "LINES": "30"}
+    streams = dict.fromkeys(("stdin", "stdout", "stderr"), theirs)
+    process = subprocess.Popen(
+        [sys.executable, *map(str, arguments)], env=env, **streams, **options
+    )
+    os.close(theirs)
+    written = b""
+    with contextlib.suppress(OSError), open(ours, "rb", 0) as terminal:  # its end is an error
+        while chunk := terminal.read(1 << 16):
+            written += chunk
+    pyte.ByteStream(screen := pyte.Screen(140, 30)).feed(written)
+    drawn = re.sub(r"\x1b\[[\d;?]*\w", "", written.decode())
+    assert (process.wait(), screen.cursor.hidden) == (0, False), drawn
+    return drawn, "\n".join(line.rstrip() for line in screen.display).strip()
 
 
 def flags(config):

@@ -24,7 +24,7 @@ from collections.abc import Callable, Iterable, Iterator
 from multiprocessing.connection import Pipe
 from typing import Any, NoReturn
 
-from ray_wds.base.system.shared_memory import SharedBuffer
+from ray_wds.base.system.shared_memory import SharedBuffer, TensorCopier
 
 DEPTH = 2  # tasks that one worker holds at a time
 _KEPT_BUFFER_BYTES = 32 << 20
@@ -56,7 +56,10 @@ class _Worker:
 class WorkerPool:
     """Runs `work` on tasks. At most `capacity` may be unanswered at a time."""
 
-    def __init__(self, work: Callable[[Any], Any], size: int) -> None:
+    def __init__(
+        self, work: Callable[[Any], Any], size: int, copy_tensor: TensorCopier | None = None
+    ) -> None:
+        self._copy_tensor = copy_tensor
         self.capacity = size * DEPTH
         self._workers = [_Worker() for _ in range(size)]
         self._unanswered: deque[tuple[_Worker, int]] = deque()  # a worker, and which buffer
@@ -103,7 +106,7 @@ class WorkerPool:
             has_answered = b""
         if not has_answered:
             raise WorkerDied(_reap(worker, wait=True))
-        answer, error, trace = worker.answers[buffer].load()
+        answer, error, trace = worker.answers[buffer].load(self._copy_tensor)
         if error is not None:
             raise pickle.loads(error) from WorkerTraceback(trace)
         return answer

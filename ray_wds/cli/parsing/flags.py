@@ -18,7 +18,7 @@ from ray_wds.training.config.topics import TOPICS, FirstRun
 T = TypeVar("T")
 
 _CONFIG_HELP = "YAML or JSON file with any of these settings. Flags win over it."
-_THREE_STATE_SWITCHES = ("use_gpu", "ema")
+_THREE_STATE_SWITCHES = ("use_gpu", "ema", "tf32", "cudnn_benchmark")
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ import torch
 
 from ray_wds.base.old_pickles import upgrade_loader
 from ray_wds.base.values import as_count
+from ray_wds.data.loader import frameworks
 from ray_wds.data.loader.bad_samples import SkipCounter
 from ray_wds.data.loader.fetching.supply import Supply
 from ray_wds.data.loader.mixture_state import MixtureState
@@ -108,6 +109,12 @@ class Loader:
         batch_info: Describes the latest batch: `samples`, `skipped`, `global_samples`,
             `micro_batch_samples`, `is_first`, `is_last` and `keys`.
     """
+
+    # What other frameworks look for in a torch DataLoader.
+    dataset = frameworks.Part(frameworks.Batches)
+    batch_sampler = frameworks.Part(frameworks.Steps)
+    collate_fn = staticmethod(frameworks.already_collated)
+    prefetch_factor = None
 
     def __init__(
         self,
@@ -239,9 +246,10 @@ class Loader:
         return self.batch_info.samples == 0 and self.batch_info.skipped > 0
 
     @property
-    def sampler(self) -> "Loader":
-        """The loader itself, for frameworks that call `loader.sampler.set_epoch`."""
-        return self
+    def sampler(self) -> frameworks.Steps:
+        """For frameworks that call `loader.sampler.set_epoch`."""
+        is_shuffled = self._planner.settings.shuffle
+        return frameworks.Steps(self) if is_shuffled else frameworks.StepsInOrder(self)
 
     def __iter__(self) -> Iterator[Any]:
         this_iteration = self._begin_iteration()
@@ -281,10 +289,13 @@ class Loader:
         """Plan the cache for another loader too, which runs in mid-epoch, as validation may."""
         self._supply.leave_room_for(other._supply, other.world_size)  # noqa: SLF001
 
-    def set_epoch(self, epoch: int) -> None:
-        """Go to the start of an epoch. Naming the current one keeps a restored position."""
+    def set_epoch(self, epoch: int, step: int | None = None) -> None:
+        """Go to an epoch's start or to its `step`. The current epoch alone keeps the position."""
         epoch = as_count("epoch", epoch, least=0)
-        if epoch != self.epoch:
+        if step is not None:
+            self._follow_job()
+            self._move_to(self._schedule.before_step(epoch, as_count("step", step, least=0)))
+        elif epoch != self.epoch:
             self._move_to(self._schedule.epoch_start(epoch))
 
     def state_dict(self) -> dict[str, Any]:

@@ -107,7 +107,8 @@ class Pipeline:
             self._watch.close()
             self._take_notes()
         if workers and self._pool is None:  # fork before any thread of ours starts
-            self._pool = WorkerPool(BatchMaker(self._catalog, self._batcher, self._notes), workers)
+            maker = BatchMaker(self._catalog, self._batcher, self._notes)
+            self._pool = WorkerPool(maker, workers, self._copier.own_copy if self._copier else None)
         pool, with_workers = self._pool, self._with_workers
         slots = itertools.cycle(range(1, 1 + workers * DEPTH))
         self._feed, blocks = feed, None

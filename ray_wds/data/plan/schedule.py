@@ -1,11 +1,13 @@
 """Cuts the order into steps and deals each step out to the ranks. Arithmetic only."""
 
+import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
+from ray_wds.base.errors import ConfigError
 from ray_wds.data.plan.order import OrderSettings
 
 
@@ -53,6 +55,12 @@ class Schedule:
     def epoch_start(self, epoch: int) -> Cursor:
         positions_per_epoch = self.epoch_samples if self.steps_per_epoch else self.total
         return Cursor(epoch, 0, epoch * positions_per_epoch)
+
+    def before_step(self, epoch: int, step: int) -> Cursor:
+        if step >= self.steps:
+            raise ConfigError(f"step is {step}, but an epoch has steps 0 to {self.steps - 1}.")
+        spans = self.spans(self.epoch_start(epoch))
+        return Cursor(epoch, step, next(itertools.islice(spans, step, None)).start)
 
     def settle(self, cursor: Cursor) -> Cursor:
         """Move a restored cursor on to the next epoch if, at these sizes, its own has no step."""

@@ -17,9 +17,12 @@ from ray_wds.base.system.environment import environment
 from ray_wds.base.system.fork_pool import usable_cores
 from ray_wds.base.system.scratch import Scratch, remove_abandoned
 from ray_wds.launch.driver.cluster_options import ClusterOptions
+from ray_wds.launch.driver.shell_settings import settings_for_workers
 from ray_wds.training.config import TrainConfig
 from ray_wds.training.errors import USER_ERRORS
 from ray_wds.training.preflight import check_names, check_shards
+
+log = logging.getLogger(__name__)
 
 _LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 # Ray reads both sets of variables when it is imported. The first keeps its routine lines out of
@@ -78,6 +81,11 @@ def cluster_for(
             raise ConfigError("The nccl backend needs workers with GPUs. Leave out --backend.")
         if local or not (options.wait_for_nodes or _has_autoscaler()):
             _check_capacity(workers)
+        elif config.use_gpu is None and not workers.use_gpu:
+            log.warning(
+                "This runs on CPUs, since the cluster has no GPU now. If it can add GPU nodes, "
+                "pass --use-gpu and --num-workers to wait for them. --no-use-gpu ends this warning."
+            )
         yield workers
 
 
@@ -140,9 +148,11 @@ def _joined_cluster(address: str | None) -> Iterator[None]:
 
     from ray_wds.launch.ray_private import our_sigterm_handler_kept
 
+    variables = settings_for_workers()
+    runtime_env = {"env_vars": variables} if variables else None
     try:
         with sigterm.nothing_to_save(), our_sigterm_handler_kept():
-            ray.init(address, logging_level=logging.ERROR)
+            ray.init(address, logging_level=logging.ERROR, runtime_env=runtime_env)
     except (ConnectionError, ValueError) as error:
         cause = str(error).strip().partition("\n")[0].rstrip(".")
         raise ConfigError(

@@ -7,13 +7,14 @@ that the command line starts must stay on loopback.
 import os
 import uuid
 from dataclasses import dataclass
-from datetime import timedelta
 from typing import Any
 
 import ray
 import torch.distributed as dist
 from ray.train.backend import Backend
 from ray.train.torch import TorchConfig
+
+from ray_wds.launch.process_group import start_process_group
 
 
 @dataclass
@@ -47,11 +48,5 @@ def _init_process_group(
     rank: int, size: int, path: str, backend: str | None, timeout_s: int
 ) -> None:
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(size))
-    os.environ.setdefault("TORCH_NCCL_ASYNC_ERROR_HANDLING", "1")
-    dist.init_process_group(
-        backend or ("nccl" if ray.get_gpu_ids() else "gloo"),
-        store=dist.FileStore(path, -1),
-        rank=rank,
-        world_size=size,
-        timeout=timedelta(seconds=timeout_s),
-    )
+    backend = backend or ("nccl" if ray.get_gpu_ids() else "gloo")
+    start_process_group(backend, dist.FileStore(path, -1), rank, size, timeout_s)

@@ -21,6 +21,8 @@ from ray_wds.launch.loop import train_here, train_loop
 from ray_wds.training.config import TrainConfig
 from ray_wds.training.errors import USER_ERRORS, PreemptedError
 
+_JOB = "job"  # under which the one run of a command posts its progress
+
 
 @dataclass(frozen=True)
 class RunResult:
@@ -97,9 +99,19 @@ def command_is_stopping() -> bool:
     return StopChannel().stop_is_asked()
 
 
+def posting_progress(run: str = _JOB) -> contextlib.AbstractContextManager[None]:
+    """On a worker, let the command see how far this run is."""
+    import ray.train
+
+    from ray_wds.launch.driver import status_channel
+
+    return status_channel.posting(run, ray.train.get_context().get_world_rank())
+
+
 def _worker_function(config: dict[str, Any]) -> None:
     try:
-        quiet_train_loop(config)
+        with posting_progress():
+            quiet_train_loop(config)
     except PreemptedError:
         if not command_is_stopping():  # Ray may restart the workers, if --max-failures allows.
             raise
@@ -133,10 +145,12 @@ def run_on_workers(
 def _fit(trainer: Any) -> Any:
     import ray.train
 
+    from ray_wds.launch.driver import status_channel
     from ray_wds.launch.ray_private import worker_errors
 
     try:
-        return trainer.fit()
+        with status_channel.relaying(_JOB):
+            return trainer.fit()
     except ray.train.TrainingFailedError as error:
         for failure in worker_errors(error):
             if isinstance(failure, PreemptedError):
@@ -160,11 +174,13 @@ def _new_trainer(
     from ray.train.torch import TorchConfig, TorchTrainer
 
     from ray_wds.launch.driver.file_rendezvous import FileTorchConfig
+    from ray_wds.launch.process_group import DEFAULT_TIMEOUT_S
 
+    timeout_s = config.process_group_timeout_s or DEFAULT_TIMEOUT_S
     if workers.on_this_machine:
-        torch_config = FileTorchConfig(options.backend, folder=scratch)
+        torch_config = FileTorchConfig(options.backend, timeout_s=timeout_s, folder=scratch)
     else:
-        torch_config = TorchConfig(options.backend)
+        torch_config = TorchConfig(options.backend, timeout_s=timeout_s)
     logging_options = {}
     if hasattr(ray.train, "LoggingConfig"):  # Older versions of Ray lack it.
         logging_options["logging_config"] = ray.train.LoggingConfig("CRITICAL")

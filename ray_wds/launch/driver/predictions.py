@@ -115,6 +115,7 @@ def _worker_function(prediction: Prediction, summaries: Any, _: dict[str, Any]) 
     import ray.train
 
     jobs.quieten_ray()
-    summary = prediction.on_this_rank(ray.train.get_context().get_world_rank() == 0)
+    with jobs.posting_progress():
+        summary = prediction.on_this_rank(ray.train.get_context().get_world_rank() == 0)
     if summary is not None:
         summaries.put(summary)

@@ -10,7 +10,6 @@ from typing import Any
 
 import torch
 
-from ray_wds.base.errors import ConfigError
 from ray_wds.base.system import full_disk
 from ray_wds.launch.hosts.folders import Folder
 from ray_wds.training.errors import CheckpointError
@@ -35,8 +34,6 @@ class FolderHost(Host):
         self._scratch = scratch
         self._logs_to_upload = f"{scratch}/logs"
         self._uploaded: dict[Path, tuple[int, int]] = {}
-        if device.type == "cuda" and not torch.cuda.is_available():
-            raise ConfigError("GPUs were asked for, but torch finds no CUDA device on this worker.")
 
     def open(self) -> None:
         """Get the run's folder ready, before anything is read from it. Every rank calls this."""

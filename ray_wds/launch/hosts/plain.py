@@ -9,13 +9,14 @@ from collections.abc import Iterator
 import torch
 import torch.distributed as dist
 
-from ray_wds.base.errors import ConfigError
 from ray_wds.base.system.sigterm import Preempted
 from ray_wds.launch.hosts.claim import claimed
 from ray_wds.launch.hosts.folder_host import FolderHost
 from ray_wds.launch.hosts.folders import Folder, checkpoint_name
+from ray_wds.launch.hosts.gpus import own_device
 from ray_wds.launch.hosts.lease import Lease
 from ray_wds.launch.hosts.names import DEFAULT_STORAGE, new_run_name
+from ray_wds.launch.process_group import start_process_group
 from ray_wds.training.config import TrainConfig
 from ray_wds.training.errors import CheckpointError
 from ray_wds.training.host import Report
@@ -73,21 +74,18 @@ class PlainHost(FolderHost):
 
 
 @contextlib.contextmanager
-def plain_device(use_gpu: bool | None, backend: str | None) -> Iterator[torch.device]:
+def plain_device(
+    use_gpu: bool | None, backend: str | None, timeout_s: float | None = None
+) -> Iterator[torch.device]:
     """Yield this rank's device. Under torchrun, set up the process group unless the caller has."""
-    device = _select_device(use_gpu)
+    device = own_device(use_gpu)
     if dist.is_initialized() or int(os.environ.get("WORLD_SIZE", 1)) == 1:
         yield device
         return
     store, rank, world_size = _rendezvous()
-    dist.init_process_group(
-        backend or ("nccl" if device.type == "cuda" else "gloo"),
-        store=dist.PrefixStore(
-            f"ray_wds/{os.environ.get('TORCHELASTIC_RESTART_COUNT')}/{next(_groups_made)}", store
-        ),
-        rank=rank,
-        world_size=world_size,
-    )
+    prefix = f"ray_wds/{os.environ.get('TORCHELASTIC_RESTART_COUNT')}/{next(_groups_made)}"
+    backend = backend or ("nccl" if device.type == "cuda" else "gloo")
+    start_process_group(backend, dist.PrefixStore(prefix, store), rank, world_size, timeout_s)
     try:
         yield device
     except Preempted as stop:
@@ -102,17 +100,4 @@ def plain_device(use_gpu: bool | None, backend: str | None) -> Iterator[torch.de
 
 @functools.cache
 def _rendezvous() -> tuple[dist.Store, int, int]:
-    store, rank, world_size = next(dist.rendezvous("env://"))
-    store.set_timeout(dist.default_pg_timeout)
-    return store, rank, world_size
-
-
-def _select_device(use_gpu: bool | None) -> torch.device:
-    if torch.cuda.is_available() and use_gpu is not False:
-        index = int(os.environ.get("LOCAL_RANK", torch.cuda.current_device()))
-        device = torch.device("cuda", index)
-        torch.cuda.set_device(device)
-        return device
-    if use_gpu:
-        raise ConfigError("use_gpu is set, but torch finds no CUDA device here.")
-    return torch.device("cpu")
+    return next(dist.rendezvous("env://"))

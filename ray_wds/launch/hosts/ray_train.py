@@ -3,7 +3,7 @@
 from typing import Any
 
 import ray.train
-import ray.train.torch
+import torch
 
 from ray_wds.launch.hosts.folder_host import FolderHost
 from ray_wds.launch.hosts.folders import Folder, checkpoint_name
@@ -15,11 +15,10 @@ from ray_wds.training.state.checkpoint import CheckpointFile
 class TrainHost(FolderHost):
     """The host under Ray Train, which chooses the device and the folder and gets the reports."""
 
-    def __init__(self, scratch: str) -> None:
+    def __init__(self, device: torch.device, scratch: str) -> None:
         context = ray.train.get_context()
         storage = context.get_storage()
         folder = Folder(storage.storage_filesystem, storage.experiment_fs_path)
-        device = ray.train.torch.get_device()
         super().__init__(context.get_experiment_name(), folder, device, scratch)
         self._last_preemption_info: Any = None
 

@@ -4,7 +4,7 @@ import logging
 from typing import Any, NamedTuple
 
 import ray.train
-import ray.train.torch
+import torch
 
 from ray_wds.launch.hosts.folder_host import FolderHost
 from ray_wds.launch.hosts.folders import Folder, checkpoint_name, checkpoint_order
@@ -14,6 +14,7 @@ from ray_wds.launch.tune.session import current_session
 from ray_wds.training.config import TrainConfig
 from ray_wds.training.errors import DamagedCheckpoint
 from ray_wds.training.host import Metrics, Report
+from ray_wds.training.metrics.journal import is_score
 from ray_wds.training.state.checkpoint import FILE_NAME, CheckpointFile
 
 log = logging.getLogger(__name__)
@@ -38,11 +39,11 @@ class TrialHost(FolderHost):
 
     ranks_trials = True
 
-    def __init__(self, config: TrainConfig, scratch: str) -> None:
+    def __init__(self, config: TrainConfig, device: torch.device, scratch: str) -> None:
         self._session = current_session()
         trial = self._session.trial
         folder = Folder(trial.storage.storage_filesystem, trial.storage.trial_fs_path)
-        super().__init__(trial.name, folder, ray.train.torch.get_device(), scratch)
+        super().__init__(trial.name, folder, device, scratch)
         # PBT may give this trial another's checkpoint, but its trackers must keep their own run.
         self.run_id = trial.id
         self._config = config
@@ -102,8 +103,16 @@ class TrialHost(FolderHost):
         # Only validations count as iterations, so that mid-epoch checkpoints do not use up the
         # budget that a scheduler gives the trial.
         metrics = result.metrics | result.stale | {"training_iteration": result.iteration}
+        metrics = dict(sorted(metrics.items(), key=lambda item: self._prominence(item[0])))
         checkpoint = ray.train.Checkpoint.from_directory(staged)
         self._session.report(metrics, checkpoint, stale=tuple(result.stale))
+
+    def _prominence(self, name: str) -> int:
+        """Return a sort key that puts scores first, since Tune's table shows the first four."""
+        leading = (self._config.best_metric, "val_acc", "val_loss", "train_loss")
+        if name in leading:
+            return leading.index(name)
+        return len(leading) + (not is_score(name))
 
     def _find_forgotten(self) -> list[tuple[Folder, _Result]]:
         """Return what to report again, and note a SIGTERM's checkpoint if it is the last."""

@@ -21,6 +21,7 @@ class _Unset:
 
 
 _UNSET: Any = _Unset()
+_TIMEOUT_KEY = "process_group_timeout_s"
 
 
 def DistributedTrainableCreator(
@@ -38,14 +39,15 @@ def DistributedTrainableCreator(
         trainable = DistributedTrainableCreator(train_loop, num_workers=2)
         tune.run(trainable, config={...}, metric="val_acc", mode="max")
 
-    `use_gpu`, `num_workers` and `num_cpus_per_worker` in a trial's config override those here.
+    `use_gpu`, `num_workers` and `num_cpus_per_worker` in a trial's config override those here, and
+    `process_group_timeout_s` overrides `timeout_s`.
 
     Args:
         func: Any function written for a TorchTrainer, or `func(config, checkpoint_dir=None)`.
         use_gpu: Whether each worker gets a GPU. False by default.
         num_workers: Ranks per trial. 1 by default.
         num_cpus_per_worker: CPUs reserved for each. 1 by default.
-        backend: torch's backend. By default NCCL on GPUs, and otherwise Gloo.
+        backend: torch's backend. By default NCCL if each rank has a GPU to itself, else Gloo.
         timeout_s: Seconds that a rank waits for the others, in a collective or a report.
         scaling_config: A `ray.train.ScalingConfig`, instead of the three keywords before.
     """
@@ -66,7 +68,8 @@ def DistributedTrainableCreator(
     function = _PicklesAsBytes(_with_uniform_signature(func))
 
     def trainable(config: dict[str, Any]) -> None:
-        run_trial(bytes(function), config, backend, timeout_s)
+        seconds = config.get(_TIMEOUT_KEY) or timeout_s
+        run_trial(bytes(function), config, backend, as_number(_TIMEOUT_KEY, seconds, positive=True))
 
     trainable.__name__ = getattr(func, "__name__", "distributed").strip("<>")
     ray_private.add_mixin(trainable, TrialMixin)

@@ -94,7 +94,7 @@ def run_trial(
                 config=cloudpickle.dumps(config),
                 trial=_trial_info(),
                 checkpoint=checkpoint,
-                backend=backend or ("nccl" if workers.use_gpu else "gloo"),
+                backend=workers.backend(backend),
                 timeout_s=timeout_s,
                 rendezvous=workers.prepare(checkpoint, timeout_s),
             )

@@ -9,7 +9,6 @@ import tempfile
 import threading
 import traceback
 from collections.abc import Iterator
-from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
 import ray
@@ -137,6 +136,8 @@ class Worker:
         self._thread.join(_STOP_TIMEOUT_S)
         if self._thread.is_alive():
             return False
+        if torch.cuda.is_initialized():  # or this thread would start CUDA on device 0 too
+            self._select_device()
         if dist.is_initialized():
             dist.destroy_process_group()
         self._tcp_store = None
@@ -182,15 +183,19 @@ class Worker:
                 return None
             return str(shutil.move(unreported.path, f"{self._scratch}/unreported"))
 
-    def _set_device_and_environment(self, spec: TrialSpec) -> None:
-        """Select this rank's GPU, and set the variables that torchrun or Ray Train would set."""
+    def _select_device(self) -> str:
+        """Make this rank's GPU the calling thread's, and return the device's name."""
         import torch
 
-        rank_info = self._rank_info
         gpus = self.placement().gpus
-        device = f"cuda:{rank_info.visible_gpus.index(gpus[0])}" if gpus else "cpu"
+        device = f"cuda:{self._rank_info.visible_gpus.index(gpus[0])}" if gpus else "cpu"
         if gpus and torch.cuda.is_available():
             torch.cuda.set_device(device)
+        return device
+
+    def _set_device_and_environment(self, spec: TrialSpec) -> None:
+        """Select this rank's GPU, and set the variables that torchrun or Ray Train would set."""
+        rank_info, device = self._rank_info, self._select_device()
         os.environ.update(
             RANK=str(rank_info.rank),
             WORLD_SIZE=str(rank_info.world_size),
@@ -201,11 +206,11 @@ class Worker:
             MASTER_PORT=str(spec.rendezvous.port),
             ACCELERATE_TORCH_DEVICE=device,
         )
-        if "nccl" in spec.backend and "TORCH_NCCL_BLOCKING_WAIT" not in os.environ:
-            os.environ.setdefault("TORCH_NCCL_ASYNC_ERROR_HANDLING", "1")
 
     def _init_process_group(self, spec: TrialSpec) -> None:
         import torch.distributed as dist
+
+        from ray_wds.launch.process_group import start_process_group
 
         store: dist.Store
         if spec.rendezvous.file:
@@ -214,13 +219,8 @@ class Worker:
             store = self._tcp_store
         else:
             store = dist.TCPStore(spec.rendezvous.host, spec.rendezvous.port)
-        dist.init_process_group(
-            spec.backend,
-            store=store,
-            rank=self._rank_info.rank,
-            world_size=self._rank_info.world_size,
-            timeout=timedelta(seconds=spec.timeout_s),
-        )
+        ranks = self._rank_info.rank, self._rank_info.world_size
+        start_process_group(spec.backend, store, *ranks, spec.timeout_s)
 
     def _fetch_checkpoint(self) -> str | None:
         """Return a local folder with the checkpoint to resume from, or None if there is none."""

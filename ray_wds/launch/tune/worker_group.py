@@ -14,6 +14,7 @@ from ray.util.scheduling_strategies import (
     PlacementGroupSchedulingStrategy,
 )
 
+from ray_wds.base.errors import ConfigError
 from ray_wds.base.system.scratch import PREFIX
 from ray_wds.launch.tune import files
 from ray_wds.launch.tune.lockstep import gather
@@ -33,7 +34,6 @@ class WorkerGroup:
     def __init__(self, placement_group: Any) -> None:
         self.placement_group = placement_group
         bundles = placement_group.bundle_specs
-        self.use_gpu = "GPU" in bundles[0]
         actors = [_start_worker(placement_group, i, bundle) for i, bundle in enumerate(bundles)]
         placements: list[Placement] = ray.get([actor.placement.remote() for actor in actors])
 
@@ -45,6 +45,17 @@ class WorkerGroup:
         self._rank_infos = _rank_infos(self._placements)
         self._scratch_folders: list[str] = []  # This is empty between trials.
         self._own_node_id = ray.get_runtime_context().get_node_id()
+
+    def backend(self, named: str | None) -> str:
+        """Return torch's backend: by default NCCL if each rank has a GPU to itself, else Gloo."""
+        gpus = [(each.node_id, gpu) for each in self._placements for gpu in each.gpus]
+        is_shared = len(set(gpus)) < len(gpus)
+        if is_shared and named is not None and "nccl" in named:
+            raise ConfigError(
+                "Several ranks of this trial share a GPU, which NCCL refuses. Give each a whole "
+                "GPU, or leave out backend."
+            )
+        return named or ("nccl" if gpus and not is_shared else "gloo")
 
     def prepare(self, checkpoint: Any, timeout_s: float) -> Rendezvous:
         """Get every worker ready for a trial, and return the address of their store."""

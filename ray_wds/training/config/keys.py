@@ -131,6 +131,10 @@ def as_counts(name: str, value: Any) -> Any:
     return checked_counts(value)
 
 
+def as_seconds(name: str, value: Any) -> float:
+    return as_number(name, value, positive=True)
+
+
 def as_size(name: str, value: Any) -> Any:
     parse_size(name, value)
     return value

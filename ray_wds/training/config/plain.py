@@ -10,7 +10,9 @@ from ray_wds.data.source.data_source import DataSource
 from ray_wds.data.storage.locations import redact
 
 OBJECT = "(...)"  # ends the name of an object's class, from which the object cannot be made again
-_SECRET_KEYWORDS = ("api_key", "hf_token", "password", "secret", "token", "use_auth_token")
+SECRET_KEYWORDS = ("api_key", "hf_token", "password", "secret", "token", "use_auth_token")
+# The keys that hold locations, which may have credentials in them.
+PRIVATE_KEYS = ("train_shards", "val_shards", "counts", "resume_from", "init_from", "storage_path")
 _CONDITIONS = ("train_select", "val_select")  # text that is no location
 _MOST_NUMBERS = 100_000  # of an array that is written out
 
@@ -39,7 +41,7 @@ def plain(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return [plain(item) for item in value]
     if isinstance(value, Mapping):
-        return {str(k): plain(v) for k, v in value.items() if k not in _SECRET_KEYWORDS}
+        return {str(k): plain(v) for k, v in value.items() if k not in SECRET_KEYWORDS}
     if inspect.ismethod(value):
         return f"{plain(value.__func__)}{OBJECT}"
     if hasattr(value, "__qualname__"):

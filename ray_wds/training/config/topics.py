@@ -203,8 +203,15 @@ class Devices:
     amp: str | bool | None = choice("Autocast type.", None, ("bf16", "fp16"), if_true="bf16")
     compile: bool = switch("Compile the model with torch.compile.")
     channels_last: bool = switch("Keep images and convolutions in channels-last order.")
+    tf32: bool | None = switch(
+        "Let GPUs round float32 products to TF32; by default as torch does.", None
+    )
+    cudnn_benchmark: bool | None = switch("Let cuDNN time its algorithms for each shape.", None)
     sync_bn: bool = switch("Share BatchNorm statistics among GPUs.")
     find_unused_parameters: bool = switch("For models that skip parameters in some steps.")
+    process_group_timeout_s: float | None = key(
+        "Seconds that a rank waits for the others (1,800).", check=keys.as_seconds, kind=float
+    )
 
 
 TOPICS = (FirstRun, Selecting, Samples, Model, Optimizing, Validating, Keeping, Loading, Devices)

@@ -8,7 +8,8 @@ from typing import Any
 from ray_wds.base.errors import ConfigError, unknown
 
 _LOWER_IS_BETTER = re.compile(
-    r"loss|(^|_)(err(or)?|mae|mape|r?mse|l1|l2|nll|ppl|perplexity|[wc]er|fid|ece|bp[bcd])(\d*|_.*)$",
+    r"loss|^data_wait$|^skipped_samples$|"
+    r"(^|_)(err(or)?|mae|mape|r?mse|l1|l2|nll|ppl|perplexity|[wc]er|fid|ece|bp[bcd])(\d*|_.*)$",
     re.IGNORECASE,
 )
 

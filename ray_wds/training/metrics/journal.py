@@ -4,6 +4,7 @@ import logging
 from typing import Any
 
 from ray_wds.base.errors import printable
+from ray_wds.base.progress import Status, tell
 from ray_wds.training.config import TrainConfig, plain_values
 from ray_wds.training.host import Host, Metrics
 from ray_wds.training.metrics.best import Best
@@ -50,6 +51,15 @@ class Journal:
                 + f"{metrics['samples_per_s']:,.0f} samples/s"
             )
 
+    def tell_progress(self, share: float, epoch: int, detail: str) -> None:
+        """For a progress bar. `epoch` counts from 0."""
+        if self._is_first:
+            epochs = self._config.epochs or (None if self._config.max_steps else 1)
+            where = (
+                f"epoch {min(epoch + 1, epochs)} of {epochs}" if epochs else f"epoch {epoch + 1}"
+            )
+            tell(Status("Training", share, 1, f"{where}, {detail}"))
+
     def say_already_finished(self, progress: RunProgress, best: Best) -> None:
         way_on = "Raise epochs or max_steps to continue it."
         if progress.was_stopped:
@@ -74,9 +84,11 @@ class Journal:
             log.info("%s", printable(message))
 
 
+def is_score(name: str) -> bool:
+    return name.startswith(("train_", "val_")) and name != "val_samples"
+
+
 def shown_scores(metrics: Metrics) -> list[str]:
     """Return the scores that fit on a line, each as its name and value."""
-    names = [
-        name for name in metrics if name.startswith(("train_", "val_")) and name != "val_samples"
-    ]
+    names = list(filter(is_score, metrics))
     return [f"{name} {metrics[name]:.4f}" for name in names[:_MOST_SCORES_SHOWN]]

@@ -1,7 +1,7 @@
 """Validation: every sample once over all ranks, by rank 0's model."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -36,7 +36,7 @@ class Validation:
     seed: int
     fears_mixing: bool
 
-    def run(self) -> dict[str, float] | None:
+    def run(self, tell_progress: Callable[[str], None]) -> dict[str, float] | None:
         """Return the metrics, or None on every rank if SIGTERM cuts the validation short."""
         group, loader, loss = self.group, self.loader, self.objective.loss
         for model in self.models.values():  # BatchNorm's statistics differ between ranks
@@ -48,8 +48,9 @@ class Validation:
         scorers = {prefix: Scorer(self.metrics, group) for prefix in self.models}
         steps, samples = UntilSigterm(() if loader is None else loader, group), 0
         with modes.evaluating(loss.module, *self.models.values()):
-            for batches in steps:
+            for number, batches in enumerate(steps, 1):
                 assert loader is not None
+                tell_progress(f"validating {number:,} of {len(loader):,}")
                 samples += loader.batch_info.samples
                 for batch, size in zip(batches, loader.batch_info.micro_batch_samples, strict=True):
                     if size:

@@ -11,11 +11,13 @@ import pyarrow as pa
 import torch
 
 from ray_wds.base.errors import ConfigError, tidy
+from ray_wds.base.progress import Status, tell
 from ray_wds.data.loader.loader import Loader
 from ray_wds.data.source.class_names import agreed_classes, class_lists
 from ray_wds.training import assembly, loaders, transforms
 from ray_wds.training.config import plain_values
 from ray_wds.training.config.named import named_parameters, takes
+from ray_wds.training.devices import describe_ranks
 from ray_wds.training.errors import CheckpointError
 from ray_wds.training.group import Group
 from ray_wds.training.metrics.scorer import Scorer, find_metrics
@@ -65,7 +67,8 @@ class Predictor:
         group = self._group
         steps, total = group.from_first(self._count_steps_and_samples)
         which = "averaged weights" if self._weights == "ema" else "weights"
-        self._say(f"Predicting with the {which} of {self._origin}. Samples: {total:,}.")
+        ranks = describe_ranks(group.device, group.size)
+        self._say(f"Predicting with the {which} of {self._origin}, on {ranks}. Samples: {total:,}.")
         began = said = time.monotonic()
         done = 0
         with contextlib.closing(self._own_rows(steps)) as own_rows:
@@ -74,10 +77,12 @@ class Predictor:
                     done += len(rows)
                     yield rows
                 now = time.monotonic()
-                if done and now - said >= self.config.log_every_s:
+                status = Status("Predicting", done, total, f"{done:,} of {total:,} samples")
+                is_shown = group.rank != 0 or tell(status)
+                if done and not is_shown and now - said >= self.config.log_every_s:
                     said, rate = now, done / (now - began)
                     left = f"about {(total - done) / rate:,.0f} s left"
-                    self._say(f"{done:,} of {total:,} samples, {rate:,.0f} a second, {left}")
+                    self._say(f"{status.detail}, {rate:,.0f} a second, {left}")
 
     def metrics(self) -> dict[str, float]:
         """Return the scores of the samples that had labels. Every rank must call this."""

@@ -11,7 +11,7 @@ import torch
 
 from ray_wds import CheckpointError, TrainConfig, train_loop
 from ray_wds.base.system.scratch import Scratch
-from ray_wds.launch.driver import sweep_files
+from ray_wds.launch.driver.sweeps import files as sweep_files
 from ray_wds.launch.hosts.folders import Folder
 from ray_wds.launch.hosts.forgotten import forgotten_checkpoints
 from tests.support.preemption import fill, small_disk

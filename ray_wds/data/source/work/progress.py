@@ -5,6 +5,7 @@ import sys
 import threading
 import time
 
+from ray_wds.base.progress import Status, tell
 from ray_wds.base.sizes import format_size
 
 log = logging.getLogger(__name__)
@@ -13,7 +14,7 @@ _EVERY_S = 5
 
 
 class ShardProgress:
-    """Speaks once the work has lasted long enough for anyone to wonder. Threads may share it.
+    """Feeds a progress bar, or logs once the work has lasted a while. Threads may share it.
 
     Args:
         size: The bytes that are expected to be fetched, or 0.
@@ -38,18 +39,24 @@ class ShardProgress:
             self._speak_if_due()
 
     def _speak_if_due(self) -> None:
-        now = time.monotonic()
-        if now < self._due or self._done > self._shards:
+        if self._done > self._shards or not self._shards:
             return
-        self._due = now + _EVERY_S
-        line = f"{self._what}: {self._done:,} of {self._shards:,} shards"
+        detail = f"{self._done:,} of {self._shards:,} shards"
         if self._fetched:
             of_all = f" of about {format_size(self._size)}" if self._size else ""
-            line += f", {format_size(self._fetched)}{of_all} fetched"
+            detail += f", {format_size(self._fetched)}{of_all} fetched"
         if self._sharers > 1:
-            line += f" by this one of {self._sharers} ranks"
+            detail += f" by this one of {self._sharers} ranks"
         by_bytes = self._fetched / self._size if self._size else 0
         share = self._sharers * max(self._done / self._shards, by_bytes)
+        is_shown = tell(Status(self._what, share, 1, detail))
+        if self._done == self._shards:
+            tell(None)
+        now = time.monotonic()
+        if is_shown or now < self._due:
+            return
+        self._due = now + _EVERY_S
+        line = f"{self._what}: {detail}"
         if 0 < share < 1:
             line += f", about {(now - self._began) * (1 - share) / share:,.0f} s left"
         if log.isEnabledFor(logging.INFO):

@@ -10,8 +10,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from ray_wds.base.errors import tidy
 from ray_wds.base.system.environment import environment
-from ray_wds.launch.driver import sweep_cache, sweep_checks, sweep_files
 from ray_wds.launch.driver.cluster import WorkerSettings, cluster_for
 from ray_wds.launch.driver.cluster_options import ClusterOptions
 from ray_wds.launch.driver.interrupts import (
@@ -19,16 +19,22 @@ from ray_wds.launch.driver.interrupts import (
     reraising_ctrl_c,
     stopping_workers_on_sigterm,
 )
-from ray_wds.launch.driver.jobs import command_is_stopping, holding_run_folder, quiet_train_loop
-from ray_wds.launch.driver.search_space import Dimension, parse_space
+from ray_wds.launch.driver.jobs import (
+    command_is_stopping,
+    holding_run_folder,
+    posting_progress,
+    quiet_train_loop,
+)
+from ray_wds.launch.driver.sweeps import cache, checks, files
+from ray_wds.launch.driver.sweeps.overview import Overview
+from ray_wds.launch.driver.sweeps.search_space import Dimension, parse_space
 from ray_wds.launch.hosts.folders import Folder
 from ray_wds.training.config import TrainConfig
+from ray_wds.training.config.plain import PRIVATE_KEYS, SECRET_KEYWORDS
 from ray_wds.training.errors import PreemptedError
+from ray_wds.training.loaders import describe_data, first_global_batch
 
 log = logging.getLogger(__name__)
-
-# These keys may hold credentials. They are kept out of a trial's config, which Tune stores as JSON.
-_LOCATIONS = ("train_shards", "val_shards", "counts", "resume_from", "init_from", "storage_path")
 
 
 @dataclass(frozen=True)
@@ -52,17 +58,31 @@ class Sweep:
     trials: int
     scheduler: Literal["random", "asha", "pbt"]
     metric: str
+    mode: str
     time_budget_s: float | None
     cluster: ClusterOptions
 
-    @property
-    def mode(self) -> str:
-        return sweep_checks.ranking_mode(self.config, self.metric)
+    @classmethod
+    def of(cls, config: TrainConfig, cluster: ClusterOptions, **flags: Any) -> "Sweep":
+        """Fill in the metric and its mode. A sweep that is continued keeps its own."""
+        folder = _folder_of(config)
+        began_with = files.Ranking.read(folder) if folder.modification_times("trial_") else None
+        metric = flags.pop("metric") or checks.default_metric(config)
+        metric, mode = (
+            began_with[:2] if began_with else (metric, checks.ranking_mode(config, metric))
+        )
+        return cls(config=config, cluster=cluster, metric=metric, mode=mode, **flags)
 
-    def run(self) -> list[TrialSummary]:
-        """Run the sweep, or continue the one of this name. Return its trials, the best first."""
-        space = self._checked_space()
-        folder = Folder.at(self.config.storage_path) / str(self.config.name)
+    @property
+    def folder(self) -> Folder:
+        return _folder_of(self.config)
+
+    def run(self, show: Callable[[Overview], None] | None = None) -> list[TrialSummary]:
+        """Run the sweep, or continue the one of this name. Return its trials, the best first.
+
+        `show` draws the sweep while it runs. Without it, lines are logged.
+        """
+        space, folder = self._checked_space(), self.folder
         os.environ.setdefault("TUNE_WARN_EXCESSIVE_EXPERIMENT_CHECKPOINT_SYNC_THRESHOLD_S", "0")
         largest_trial = self._largest_trial(space)
         with (
@@ -70,28 +90,49 @@ class Sweep:
             cluster_for(largest_trial, self.cluster, one_worker_by_default=True) as workers,
         ):
             tuner = self._restored_or_new_tuner(workers, space, folder)
+            log.info("%s", self._describe_trials(workers, space))
+            self._watch(tuner, show)
             with (
                 stopping_workers_on_sigterm(folder.name, end_sweep),
                 reraising_ctrl_c(),
-                sweep_files.storing_whole_files(folder),
-                sweep_checks.naming_a_missing_metric(self.metric),
+                files.storing_whole_files(folder),
+                checks.naming_a_missing_metric(self.metric),
                 # This turns off Tune's banner, which points TensorBoard at a temporary folder.
                 environment(RAY_AIR_NEW_OUTPUT="0"),
             ):
                 results = tuner.fit()
-            summaries = [self._summarize(result, space) for result in results if result.config]
+            ranking = files.Ranking.read(folder)
+            searched = ranking.searched if ranking else list(space)
+            summaries = [self._summarize(result, searched) for result in results if result.config]
         return sorted(summaries, key=self._best_first)
+
+    def _describe_trials(self, workers: WorkerSettings, space: dict[str, Dimension]) -> str:
+        at_most = "up to " if "num_workers" in space else ""
+        ranks = f"{at_most}{workers.count} rank{'s' * (workers.count > 1)}"
+        batch = f"global batches of {first_global_batch(self.config, workers.count):,}"
+        if space.keys() & {"num_workers", "batch_size", "global_batch_size", "grad_accum_steps"}:
+            batch = "global batches as searched"
+        device = "GPUs" if workers.use_gpu else "the CPU"
+        data = describe_data(checks.first_trial(self.config, space))
+        return tidy(f"Each trial trains on {device} with {ranks}, in {batch}, from {data}.")
+
+    def _watch(self, tuner: Any, show: Callable[[Overview], None] | None) -> None:
+        from ray_wds.launch.driver.sweeps.watcher import Watcher
+        from ray_wds.launch.ray_private import set_callbacks
+
+        times = self.config.log_every_s, self.time_budget_s
+        set_callbacks(tuner, [Watcher(self.metric, self.mode, show, *times)])
 
     def _checked_space(self) -> dict[str, Dimension]:
         space = parse_space(self.search, self.config)
-        sweep_checks.check_sweep(self.config, space, self.metric, self.scheduler)
+        checks.check_sweep(self.config, space, self.metric, self.scheduler)
         return space
 
     def _largest_trial(self, space: dict[str, Dimension]) -> TrainConfig:
         """Return the config with the most workers and GPUs that a trial can ask for."""
         searched = space.keys() & {"num_workers", "use_gpu"}
         largest = {key: max(space[key].values) for key in searched}
-        return dataclasses.replace(sweep_checks.first_trial(self.config, space), **largest)
+        return dataclasses.replace(checks.first_trial(self.config, space), **largest)
 
     def _restored_or_new_tuner(
         self, workers: WorkerSettings, space: dict[str, Dimension], folder: Folder
@@ -101,21 +142,20 @@ class Sweep:
         from ray_wds.launch.tune.creator import DistributedTrainableCreator
 
         logging.getLogger("ray.tune").setLevel(logging.CRITICAL)
-        settings = self.config.to_dict()
-        locations = {key: value for key, value in settings.items() if key in _LOCATIONS}
         trainable = DistributedTrainableCreator(
-            _trial_function(locations),
+            _trial_function(_stored_and_private(self.config)[1]),
             use_gpu=workers.use_gpu,
             num_workers=workers.count,
             num_cpus_per_worker=workers.cpus_each,
             backend=self.cluster.backend,
         )
-        if sweep_files.can_continue(folder):
+        if files.can_continue(folder):
             log.info("Continuing the sweep in %s, with the settings it began with.", folder)
             return tune.Tuner.restore(
                 folder.path, trainable, resume_errored=True, storage_filesystem=folder.filesystem
             )
         log.info("Sweeping in %s.", folder)
+        files.Ranking(self.metric, self.mode, list(space)).write(folder)
         return self._new_tuner(trainable, space, folder, workers.on_this_machine)
 
     def _new_tuner(
@@ -123,13 +163,11 @@ class Sweep:
     ) -> Any:
         from ray import tune
 
-        from ray_wds.launch.driver.sweep_progress import ScoreLogger
-
         config = self.config
-        fixed = {key: value for key, value in config.to_dict().items() if key not in _LOCATIONS}
+        fixed = _stored_and_private(config)[0]
         if config.decoded_cache is None and "decoded_cache" not in space:
-            fixed |= sweep_cache.decoded_cache_if_it_fits(
-                sweep_checks.first_trial(config, space), space, is_local
+            fixed |= cache.decoded_cache_if_it_fits(
+                checks.first_trial(config, space), space, is_local
             )
         if self.time_budget_s:  # Tune can score or stop a trial only when it reports.
             fixed.setdefault("checkpoint_every_s", min(600, self.time_budget_s / 10))
@@ -153,7 +191,6 @@ class Sweep:
                 checkpoint_config=tune.CheckpointConfig(
                     config.keep_checkpoints, self.metric, self.mode
                 ),
-                callbacks=[ScoreLogger(self.metric)],
                 verbose=0,
             ),
         )
@@ -176,7 +213,7 @@ class Sweep:
             )
         return None
 
-    def _summarize(self, result: Any, space: dict[str, Dimension]) -> TrialSummary:
+    def _summarize(self, result: Any, searched: list[str]) -> TrialSummary:
         """Score a trial by its best checkpoint, so that the table and the checkpoint agree."""
         scored = [
             (metrics[self.metric], checkpoint)
@@ -189,7 +226,7 @@ class Sweep:
             name=result.path.rpartition("trial_")[2],
             score=score,
             epochs=result.metrics.get("epoch", 0),
-            values={key: result.config.get(key) for key in space},
+            values={key: result.config.get(key) for key in searched},
             checkpoint=None if checkpoint is None else str(Folder.at(checkpoint)),
             error=None if result.error is None else _last_line(str(result.error)),
         )
@@ -201,12 +238,35 @@ class Sweep:
         return trial.score if self.mode == "min" else -trial.score
 
 
-def _trial_function(locations: dict[str, Any]) -> Callable[[dict[str, Any]], None]:
+def _folder_of(config: TrainConfig) -> Folder:
+    return Folder.at(config.storage_path) / str(config.name)
+
+
+def _stored_and_private(config: TrainConfig) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Split a config into what Tune may store, and what may hold credentials."""
+    stored, private = {}, {}
+    for key, value in config.to_dict().items():
+        if key in PRIVATE_KEYS:
+            private[key] = value
+        elif key.endswith("_args"):
+            private |= {f"{key}.{name}": value[name] for name in SECRET_KEYWORDS if name in value}
+            stored[key] = {
+                name: each for name, each in value.items() if name not in SECRET_KEYWORDS
+            }
+        else:
+            stored[key] = value
+    return stored, private
+
+
+def _trial_function(private: dict[str, Any]) -> Callable[[dict[str, Any]], None]:
     # Tune continues a stored sweep only with a trainable of the same name, so keep this name.
     def trial(config: dict[str, Any]) -> None:
         logging.getLogger("ray_wds").setLevel(logging.WARNING)  # The driver logs the progress.
+        from ray import tune
+
         try:
-            quiet_train_loop(locations | config)
+            with posting_progress(tune.get_context().get_trial_id()):
+                quiet_train_loop(private | config)
         except PreemptedError:
             if not command_is_stopping():
                 raise

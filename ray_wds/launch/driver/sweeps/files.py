@@ -6,11 +6,14 @@ import logging
 import pickletools
 from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 from ray_wds.launch.hosts.folders import Folder
 from ray_wds.training.errors import CheckpointError
 
 log = logging.getLogger(__name__)
+
+_RANKING_FILE = "ranking.json"
 
 
 @contextlib.contextmanager
@@ -43,6 +46,24 @@ def storing_whole_files(folder: Folder) -> Iterator[None]:
     finally:
         if failure is not None:
             raise failure
+
+
+class Ranking(NamedTuple):
+    """What a sweep began with. The first release did not record it."""
+
+    metric: str
+    mode: str
+    searched: list[str]
+
+    def write(self, folder: Folder) -> None:
+        (folder / _RANKING_FILE).write(json.dumps(self._asdict()).encode())
+
+    @classmethod
+    def read(cls, folder: Folder) -> "Ranking | None":
+        file = folder / _RANKING_FILE
+        with contextlib.suppress(ValueError):  # A kill may have cut it short.
+            return cls(**json.loads(file.read())) if file.is_file() else None
+        return None
 
 
 def can_continue(folder: Folder) -> bool:

@@ -9,7 +9,7 @@ from torch import nn
 
 from ray_wds.base.errors import ConfigError
 from ray_wds.base.seeding import preserved_globals
-from ray_wds.launch.driver.search_space import Dimension
+from ray_wds.launch.driver.sweeps.search_space import Dimension
 from ray_wds.training import assembly
 from ray_wds.training.config import TrainConfig, validates
 from ray_wds.training.config.dotted import changed, top_key

@@ -1,0 +1,1 @@
+"""What moves in a terminal: a progress bar, and the table of a running sweep."""

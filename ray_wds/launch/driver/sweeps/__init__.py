@@ -1,0 +1,1 @@
+"""What `ray-wds tune` runs: a search space, its checks, the sweep, and how it is watched."""

@@ -1,0 +1,195 @@
+"""Draws a run's curves, or a sweep's curves and its score against each searched setting."""
+
+import io
+import math
+import re
+import warnings
+from typing import Any
+
+import matplotlib
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
+
+from ray_wds.base.errors import ConfigError, printable, shortened, unknown
+from ray_wds.launch.driver.sweeps.files import Ranking
+from ray_wds.launch.hosts.folders import Folder
+from ray_wds.tools.histories import History, read_run, read_trials, searched_keys
+from ray_wds.training.metrics.best import mode_of
+
+FILE_NAME = "plot.png"
+_STYLE = {
+    "text.parse_math": False,  # a $ in a name is a $
+    "text.usetex": False,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.grid": True,
+    "axes.axisbelow": True,
+    "grid.color": "#eeeeee",
+    "font.size": 9,
+}
+_PANEL_INCHES = 3.6, 2.8
+_COLUMNS = 3
+_MOST_PANELS = 12
+_NAMED_TRIALS = 6
+_OTHER_TRIALS = "#b8bec6"
+_MOST_MARKERS = 40
+_RATIO_FOR_LOG_SCALE = 30
+_MOST_CATEGORIES = 4  # that stay level
+_SCORE = re.compile(r"(?:train|val_ema|val)_(?!samples$)(.+)")
+_USUAL_METRICS = ("val_acc", "val_loss", "train_loss")
+_NOT_SCORES = re.compile(r"step|epoch|pid|time.*|.*iteration.*")
+
+
+def plot(
+    folder: Folder, output: Folder, metric: str | None = None, mode: str | None = None
+) -> None:
+    """Write the PNG. A sweep's metric and mode are by default those that it was ranked by."""
+    with matplotlib.rc_context(_STYLE), warnings.catch_warnings():  # type: ignore[arg-type]
+        warnings.filterwarnings("ignore", "Glyph .* missing")
+        png = io.BytesIO()
+        figure_of(folder, metric, mode).savefig(png, format="png", dpi=120)
+    output.write(png.getvalue())
+
+
+def figure_of(folder: Folder, metric: str | None, mode: str | None) -> Figure:
+    trials = read_trials(folder)
+    if not trials:
+        if mode is not None:
+            raise ConfigError(f"--mode ranks a sweep's trials, and {folder} is not a sweep.")
+        return _run_figure(read_run(folder), metric)
+    ranked_by, its_mode, _ = Ranking.read(folder) or (None, None, None)
+    reported = _reported(trials)
+    if not reported:
+        raise ConfigError(f"No trial in {folder} has reported yet.")
+    metric = _checked(metric or ranked_by or _likely_score(reported), reported)
+    mode = mode or (its_mode if metric == ranked_by else None) or mode_of(metric)
+    return _sweep_figure(folder.name, trials, metric, mode)
+
+
+def _run_figure(run: History, metric: str | None) -> Figure:
+    """Each panel has one kind of score, such as train_loss with val_loss."""
+    reported = _reported([run])
+    panels: dict[str, list[str]] = {}
+    for name in reported:
+        score = _SCORE.fullmatch(name)
+        if score:
+            panels.setdefault(score[1], []).append(name)
+    panels |= {name: [name] for name in ("lr", "samples_per_s") if name in reported}
+    if metric is not None or not panels:
+        metric = _checked(metric or _likely_score(reported), reported)
+        panels = {metric: [metric]}
+    shown = list(panels.items())[:_MOST_PANELS]
+    figure, axes = _grid(len(shown), 2 if len(shown) == 4 else min(len(shown), _COLUMNS))
+    figure.suptitle(_label(run.name, 80))
+    for panel, (title, names) in zip(axes, shown, strict=True):
+        lines = [_curve(panel, run, name) for name in names]
+        panel.set_title(_label(title))
+        if names != [title]:
+            panel.legend(lines, map(_label, names), frameon=False)
+    return figure
+
+
+def _sweep_figure(name: str, trials: list[History], metric: str, mode: str) -> Figure:
+    best_of = min if mode == "min" else max
+    scores = {trial.name: best_of(trial.curve(metric)[1], default=None) for trial in trials}
+    scored = [(score, trial) for trial in trials if (score := scores[trial.name]) is not None]
+    scored.sort(key=lambda pair: pair[0], reverse=mode == "max")
+    keys = searched_keys(trials)[:_MOST_PANELS]
+    colours = [f"C{rank}" if rank < _NAMED_TRIALS else _OTHER_TRIALS for rank in range(len(scored))]
+
+    figure, (curves, *panels) = _grid(len(keys), _COLUMNS, with_wide_top=True)
+    unscored = f", {len(trials) - len(scored)} without a score" if len(scored) < len(trials) else ""
+    best = f"best {_label(metric)} {scored[0][0]:.4g}"
+    figure.suptitle(f"{_label(name, 60)}: {len(trials)} trials{unscored}, {best}")
+    lines, labels = [], []
+    for rank, (score, trial) in enumerate(scored):
+        lines.append(_curve(curves, trial, metric, color=colours[rank], zorder=3 + 1 / (1 + rank)))
+        settings = ", ".join(f"{key} {_value(trial.settings.get(key))}" for key in keys)
+        labels.append(f"{score:.4g}  {_label(trial.name, 32)}\n{_label(settings, 56)}".strip())
+    named = lines[:_NAMED_TRIALS], labels[:_NAMED_TRIALS]
+    curves.legend(*named, frameon=False, loc="upper left", bbox_to_anchor=(1, 1), fontsize=8)
+    curves.set_ylabel(_label(metric))
+    values = [value for _, trial in scored for value in trial.curve(metric)[1]]
+    if mode == "min" and _spans_decades(values):  # or one diverged trial flattens the others
+        for panel in (curves, *panels):
+            panel.set_yscale("log")
+            _plain_ticks(panel.yaxis)
+    for panel, key in zip(panels, keys, strict=True):
+        settings_of = [trial.settings.get(key) for _, trial in scored]
+        _scatter(panel, settings_of, [score for score, _ in scored], colours)
+        panel.set(xlabel=_label(key), ylabel=f"best {_label(metric)}")
+    return figure
+
+
+def _grid(panels: int, columns: int, with_wide_top: bool = False) -> tuple[Figure, list[Axes]]:
+    rows, top = math.ceil(panels / columns), 1.3 * with_wide_top
+    width, height = _PANEL_INCHES
+    figure = Figure(figsize=(max(columns, 2) * width, (top + rows) * height), layout="constrained")
+    axes = []
+    below: Any = figure
+    if with_wide_top:
+        above: Any = figure
+        if panels:
+            above, below = figure.subfigures(2, height_ratios=[top, rows])  # type: ignore[misc]
+        axes.append(above.add_subplot())
+    columns = min(columns, panels)
+    return figure, axes + [below.add_subplot(rows, columns, 1 + i) for i in range(panels)]
+
+
+def _curve(panel: Axes, history: History, metric: str, **style: Any) -> Any:
+    steps, values = history.curve(metric)
+    marker = "o" if len(steps) <= _MOST_MARKERS else None
+    panel.set_xlabel("step")
+    panel.xaxis.set_major_locator(MaxNLocator("auto", integer=True))
+    return panel.plot(steps, values, marker=marker, markersize=3, **style)[0]
+
+
+def _scatter(panel: Axes, settings: list[Any], scores: list[float], colours: list[str]) -> None:
+    places = settings
+    distinct = list({repr(value): value for value in settings}.values())
+    are_numbers = all(type(value) in (int, float) for value in settings)
+    if not are_numbers or len(distinct) <= _MOST_CATEGORIES:
+        distinct.sort(key=None if are_numbers else str)
+        places = [distinct.index(value) for value in settings]
+        is_crowded = sum(len(_value(value)) for value in distinct) > 36
+        slant: dict[str, Any] = {"rotation": 30, "ha": "right"} if is_crowded else {}
+        panel.set_xticks(range(len(distinct)), map(_value, distinct), **slant)
+        panel.set_xlim(-0.5, len(distinct) - 0.5)
+    elif _spans_decades(settings):
+        panel.set_xscale("log")
+        _plain_ticks(panel.xaxis)
+    panel.scatter(places[::-1], scores[::-1], c=colours[::-1])  # the best lies on top
+
+
+def _plain_ticks(axis: Any) -> None:
+    """A log axis would write its numbers as formulas."""
+    axis.set_major_formatter("{x:g}")
+    axis.set_minor_formatter("")
+
+
+def _spans_decades(values: list[float]) -> bool:
+    return min(values) > 0 and max(values) / min(values) >= _RATIO_FOR_LOG_SCALE
+
+
+def _reported(histories: list[History]) -> list[str]:
+    return list(dict.fromkeys(name for each in histories for row in each.rows for name in row))
+
+
+def _likely_score(reported: list[str]) -> str:
+    usual = [name for name in _USUAL_METRICS if name in reported]
+    return [*usual, *(name for name in reported if not _NOT_SCORES.fullmatch(name)), "step"][0]
+
+
+def _checked(metric: str, reported: list[str]) -> str:
+    if metric not in reported:
+        raise unknown("metric", metric, reported)
+    return metric
+
+
+def _value(value: Any) -> str:
+    return f"{value:.3g}" if isinstance(value, float) else _label(str(value), 24)
+
+
+def _label(text: str, longest: int = 40) -> str:
+    return shortened(printable(text), longest)

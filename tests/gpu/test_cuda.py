@@ -1,0 +1,167 @@
+"""What only a GPU can show. None of it needs Ray."""
+
+import pickle
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from ray_wds import Loader, predict, train_loop
+from ray_wds.launch.process_group import start_process_group
+from ray_wds.training.group import Group
+from ray_wds.training.state.sharing import loaded_once
+from ray_wds.vision import ImageClassification
+from tests.support.runs import assert_same_weights, checkpoints, load
+from tests.support.shards import write_images
+
+pytestmark = [
+    pytest.mark.gpu,
+    pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA device"),
+]
+GPU = torch.device("cuda", 0)
+
+
+@pytest.fixture(scope="module")
+def shards(tmp_path_factory):
+    return write_images(tmp_path_factory.mktemp("gpu"), [70, 58], side=32)
+
+
+@pytest.fixture
+def config(shards, tmp_path):
+    data = {"train_shards": shards, "val_shards": shards, "preset": "cifar", "num_classes": 3}
+    place = {"storage_path": tmp_path, "name": "run", "trackers": []}
+    return data | place | {"model": "small_cnn", "batch_size": 16, "lr": 0.03, "use_gpu": True}
+
+
+def loader(shards, **options):
+    return Loader(shards, 16, shuffle=True, transform=ImageClassification("cifar", True), **options)
+
+
+def keep_busy():
+    """Queue about a second of work on the current stream."""
+    torch.cuda._sleep(2_000_000_000)
+
+
+@pytest.mark.parametrize("num_workers", [0, 2])
+def test_batches_equal_the_cpus_also_from_workers_forked_after_cuda_began(shards, num_workers):
+    keep_busy()  # so that a buffer that is used again too soon would show
+    on_gpu = list(loader(shards, device=GPU, num_workers=num_workers))
+    assert {tensor.device for batch in on_gpu for tensor in batch} == {GPU}
+    torch.testing.assert_close(on_gpu, list(loader(shards)), check_device=False)
+
+
+def test_a_transfer_is_from_pinned_memory_and_does_not_wait_for_the_running_step(shards):
+    on_gpu = loader(shards, device=GPU, num_workers=1)
+    copier, pinned = on_gpu._pipeline._copier, []
+    own_copy = copier.own_copy
+
+    def noting(array):
+        pinned.append((tensor := own_copy(array)).is_pinned())
+        return tensor
+
+    copier.own_copy = noting
+    list(on_gpu)  # The allocators then have their memory, and need not wait for the device.
+    torch.cuda.synchronize()
+    batches = iter(on_gpu)
+    keep_busy()
+    next(batches)
+    copier._stream.synchronize()
+    assert not torch.cuda.current_stream().query()
+    assert set(pinned) == {True}
+
+
+def test_a_loader_pickles_after_it_has_used_its_stream(shards):
+    used = loader(shards, device=GPU)
+    list(used)
+    torch.testing.assert_close(list(pickle.loads(pickle.dumps(used))), list(used))
+
+
+class Watched(nn.Sequential):
+    """Notes how its convolution was run."""
+
+    def __init__(self, num_classes):
+        pooled = nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(8, num_classes)
+        super().__init__(nn.Conv2d(3, 8, 3), *pooled)
+        self[0].register_forward_hook(self.note)
+
+    def note(self, layer, inputs, output):
+        is_last = inputs[0].is_contiguous(memory_format=torch.channels_last)
+        self.seen = output.dtype, output.device, is_last
+
+
+@pytest.mark.parametrize("channels_last", [False, True])
+@pytest.mark.parametrize(
+    ("amp", "dtype"), [(None, torch.float32), ("bf16", torch.bfloat16), ("fp16", torch.float16)]
+)
+def test_each_precision_and_layout_learns(config, amp, dtype, channels_last, tmp_path):
+    model = Watched(3)
+    keys = {"amp": amp, "channels_last": channels_last, "model": lambda: model, "clip_grad": 5}
+    metrics = train_loop(config | keys | {"epochs": 10, "lr": 0.2})
+    assert model.seen == (dtype, GPU, channels_last)
+    assert metrics["val_acc"] > 0.8
+    assert bool(load(tmp_path / "run")["scaler"]) == (amp == "fp16")
+
+
+def without_dropout(num_classes):
+    pooled = nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(8, num_classes)
+    return nn.Sequential(nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), *pooled)
+
+
+def test_compile_gives_the_eager_loss_and_a_bare_checkpoint(config, tmp_path):
+    keys = {"model": without_dropout, "max_steps": 3, "tf32": False}
+    eager = train_loop(config | keys | {"name": "eager"})
+    graphs = torch._dynamo.utils.counters["stats"]["unique_graphs"]
+    compiled = train_loop(config | keys | {"compile": True})
+    assert torch._dynamo.utils.counters["stats"]["unique_graphs"] > graphs
+    assert compiled["val_loss"] == pytest.approx(eager["val_loss"], rel=0.01)
+    assert load(tmp_path / "run")["model"].keys() == load(tmp_path / "eager")["model"].keys()
+
+
+@pytest.mark.parametrize("amp", [None, "fp16"])
+def test_resuming_and_predicting(config, amp, tmp_path):
+    keys = {"epochs": 2, "checkpoint_every_steps": 3, "ema_decay": 0.9, "amp": amp}
+    with torch.backends.cudnn.flags(enabled=True, deterministic=True, allow_tf32=False):
+        metrics = train_loop(config | keys)
+        start = checkpoints(tmp_path / "run")[1]
+        train_loop(config | keys | {"name": "resumed", "resume_from": start})
+        predicted = predict(tmp_path / "run", config["val_shards"], None, use_gpu=True)
+    assert_same_weights(tmp_path / "run", tmp_path / "resumed", tolerance=1e-3 if amp else 1e-5)
+    assert predicted["val_loss"] == pytest.approx(metrics["val_loss"], rel=1e-3)
+
+
+@pytest.fixture
+def nccl(tmp_path, monkeypatch):
+    monkeypatch.setenv("NCCL_SOCKET_IFNAME", "lo")
+    torch.cuda.set_device(GPU)
+    start_process_group("nccl", dist.FileStore(str(tmp_path / "store"), -1), 0, 1, 60)
+    yield
+    dist.destroy_process_group()
+
+
+def test_nccl_takes_each_of_our_collectives(nccl):
+    group = Group(GPU)
+    group.size = 2  # A lone rank would skip them.
+    turned = torch.arange(12.0, device=GPU).view(3, 4).T
+    group.copy_from_first([turned, turned > 3, turned.long()])
+    assert group.totals(torch.ones(1, dtype=torch.float64, device=GPU), 2) == [1, 2]
+    assert group.any(True)
+    assert torch.equal(loaded_once(group, lambda: {"x": turned.cpu()})["x"], turned.cpu())
+
+
+def test_training_under_nccl_with_ddp(nccl, config, monkeypatch):
+    from ray_wds.training.step.learner import Learner
+
+    join_ranks, joined = Learner.join_ranks, []
+
+    def as_one_of_two(learner, example):
+        learner._group.size = 2
+        join_ranks(learner, example)
+        learner._group.size = 1
+        joined.append(learner._parallel)
+
+    monkeypatch.setattr(Learner, "join_ranks", as_one_of_two)
+    keys = {"epochs": 6, "grad_accum_steps": 2, "sync_bn": True, "process_group_timeout_s": 99}
+    keys |= {"model": without_dropout, "channels_last": True, "lr": 0.2}
+    assert train_loop(config | keys)["train_acc"] > 0.8
+    assert None not in joined

@@ -1,0 +1,90 @@
+"""GPUs on a cluster, as far as logical ones show it, and what a command's workers are sent."""
+
+import os
+from unittest import mock
+
+import pytest
+
+from ray_wds import ConfigError, DistributedTrainableCreator, TrainConfig
+from ray_wds.launch.driver import cluster as commands
+from ray_wds.launch.driver.cluster_options import ClusterOptions
+from ray_wds.launch.driver.shell_settings import settings_for_workers
+
+
+def test_ranks_that_share_a_gpu_get_gloo_and_the_configs_time_out(sweep):
+    from ray.train import ScalingConfig
+
+    def function():
+        import torch.distributed as dist
+
+        timeout = dist.group.WORLD.get_group_store().timeout
+        return {"backend": dist.get_backend(), "timeout": timeout.seconds}
+
+    halves = ScalingConfig(num_workers=2, use_gpu=True, resources_per_worker={"GPU": 0.5})
+    trainable = DistributedTrainableCreator(function, scaling_config=halves)
+    (trial,) = sweep(trainable, config={"process_group_timeout_s": 4321}).trials
+    assert (trial.last_result["backend"], trial.last_result["timeout"]) == ("gloo", 4321)
+
+
+@pytest.mark.parametrize(
+    ("gpus", "named", "backend"),
+    [
+        ([("a", "0"), ("a", "1"), ("b", "0")], None, "nccl"),
+        ([("a", "0"), ("a", "0")], None, "gloo"),
+        ([("a", "0"), ("a", "0")], "nccl", None),
+        ([("a", "0"), ("a", "1")], "gloo", "gloo"),
+    ],
+)
+def test_the_backend_follows_from_where_the_ranks_are(gpus, named, backend):
+    from ray_wds.launch.tune.messages import Placement
+    from ray_wds.launch.tune.worker_group import WorkerGroup
+
+    group = WorkerGroup.__new__(WorkerGroup)
+    group._placements = [Placement(node, [gpu], "") for node, gpu in gpus]
+    if backend is None:
+        with pytest.raises(ConfigError, match="share a GPU"):
+            group.backend(named)
+    else:
+        assert group.backend(named) == backend
+
+
+def test_a_cpu_worker_beside_gpus_says_so_or_refuses(cluster, caplog):
+    import torch
+
+    from ray_wds.launch.hosts.gpus import device_from_ray
+
+    context = mock.Mock(get_world_rank=int)
+    with (
+        mock.patch("ray.train.torch.get_device", lambda: torch.device("cpu")),
+        mock.patch("ray.train.get_context", lambda: context),
+    ):
+        device_from_ray(False)
+        assert caplog.messages == []
+        device_from_ray(None)
+        assert "runs on CPUs, although the cluster has GPUs" in caplog.text
+        with pytest.raises(ConfigError, match=r"ScalingConfig\(use_gpu=True\)"):
+            device_from_ray(True)
+
+
+@pytest.mark.parametrize("use_gpu", [None, False, True])
+def test_a_cluster_that_may_yet_get_gpus(images, caplog, use_gpu):
+    options = ClusterOptions(address="head:6379", wait_for_nodes=True)
+    with (
+        mock.patch.object(commands, "connected"),
+        mock.patch("ray.cluster_resources", lambda: {"CPU": 4}),
+        commands.cluster_for(TrainConfig(**images, use_gpu=use_gpu), options) as workers,
+    ):
+        assert workers.use_gpu == bool(use_gpu)
+    assert ("runs on CPUs, since the cluster has no GPU now" in caplog.text) == (use_gpu is None)
+
+
+def test_settings_are_sent_and_secrets_are_only_named(caplog):
+    sent = {"AWS_REGION": "eu-1", "RAY_WDS_CACHE": "/ssd", "MLFLOW_EXPERIMENT_NAME": "a b"}
+    kept = dict.fromkeys(("AWS_SECRET_ACCESS_KEY", "WANDB_API_KEY", "HF_TOKEN", "WDS_X"), "hush")
+    kept |= {"MLFLOW_TRACKING_URI": "https://me:hush@host", "AWS_PROFILE": "mine"}
+    with mock.patch.dict(os.environ, sent | kept | {"EDITOR": "ed"}, clear=True):
+        assert settings_for_workers() == sent
+        assert all(name in caplog.messages[-1] for name in kept)
+        assert "hush" not in caplog.text
+        os.environ["RAY_JOB_CONFIG_JSON_ENV_VAR"] = "{}"
+        assert settings_for_workers() == {}
