@@ -27,9 +27,7 @@ def main(arguments: list[str]) -> None:
 
     train_shards, val_shards, counts = write_digits(os.path.join(options.folder, "digits"))
     say(f"Data: {CREDIT}")
-    say(
-        f"Training on 2 workers from {len(counts)} shards of {min(counts)} to {max(counts)} images."
-    )
+    say(f"It is packed into {len(counts)} uneven shards of {min(counts)} to {max(counts)} images.")
     config = TrainConfig(
         train_shards=train_shards,
         val_shards=val_shards,

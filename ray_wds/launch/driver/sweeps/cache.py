@@ -11,6 +11,7 @@ from typing import Any
 from ray_wds.base.sizes import format_size
 from ray_wds.data.source.counts.census import UNKNOWN
 from ray_wds.data.source.data_source import DataSource
+from ray_wds.data.storage.locations import scheme
 from ray_wds.training import loaders, transforms
 from ray_wds.training.config import TrainConfig, validates
 from ray_wds.vision import Images
@@ -18,6 +19,7 @@ from ray_wds.vision import Images
 log = logging.getLogger(__name__)
 
 _SAMPLES_MEASURED = 32
+_MOST_SHARDS_COUNTED = 16
 _SHARE = 0.5  # of a node's memory, since pixels that must come from a disk gain little
 _HEADROOM = 1.2
 
@@ -32,7 +34,7 @@ def decoded_cache_if_it_fits(
         source = loaders.source_for(config, train)
         if "transform" in searched or not isinstance(transform, Images):
             return {}
-        if not is_local and not _is_counted(source):  # the trials would wait for this one machine
+        if not is_local and not _is_quick_to_count(source):  # All trials would wait for this.
             log.info("Set --decoded-cache, such as 50GB, to decode each image only once.")
             return {}
         needed += _decoded_bytes(source, transform)
@@ -52,10 +54,12 @@ def decoded_cache_if_it_fits(
     return {"decoded_cache": room}
 
 
-def _is_counted(source: DataSource) -> bool:
-    """Tell whether the source's length is known without reading its shards."""
-    parts = source.catalog.parts
-    return source.view.is_whole and all(UNKNOWN not in part.declared.counts for part in parts)
+def _is_quick_to_count(source: DataSource) -> bool:
+    """Tell whether the source's length is declared, or needs only a few shards on a disk read."""
+    parts, urls = source.catalog.parts, source.catalog.urls
+    is_declared = all(UNKNOWN not in part.declared.counts for part in parts)
+    is_small = len(urls) <= _MOST_SHARDS_COUNTED and not any(map(scheme, urls))
+    return is_small or (source.view.is_whole and is_declared)
 
 
 def _decoded_bytes(source: DataSource, transform: Images) -> float:
