@@ -13,7 +13,8 @@ import torchmetrics
 from torch import nn
 
 import ray_wds
-from ray_wds import DataSource, Loader, Mix, train_loop
+from ray_wds import DataSource, Loader, Mix, TrainConfig, train_loop
+from ray_wds.launch.hosts.folders import Folder
 from tests.support.isolation import ROOT
 from tests.support.jpegs import jpeg_of, picture
 from tests.support.processes import on_ranks
@@ -36,6 +37,22 @@ def test_the_tree_lists_every_folder():
     tree = re.search(r"```\nray_wds/\n(.*?)```", ARCHITECTURE, re.DOTALL)[1]
     folders = [path.parent.name for path in Path(ROOT, "ray_wds").glob("*/**/__init__.py")]
     assert sorted(re.findall(r"^ +(\w+)/", tree, re.MULTILINE)) == sorted([*folders, "kernel"])
+
+
+def test_links_lead_somewhere():
+    for page in [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]:
+        for target, anchor in re.findall(r"\]\(([^)#:]*)(?:#([\w-]+))?\)", page.read_text()):
+            path = page.parent / target if target else page
+            assert path.exists(), (page, target)
+            if anchor:
+                headings = re.findall(r"^#+ (.*)", path.read_text().lower(), re.MULTILINE)
+                anchors = [re.sub(r"[^\w -]", "", text).replace(" ", "-") for text in headings]
+                assert anchor in anchors, (page, target, anchor)
+
+
+def test_every_config_key_is_in_the_manual():
+    page = (ROOT / "docs/training.md").read_text()
+    assert [key for key in vars(TrainConfig(train_shards="a")) if f"`{key}`" not in page] == []
 
 
 def test_from_position_to_batch(tmp_path):
@@ -112,6 +129,58 @@ def test_images(tmp_path, monkeypatch):
     batch = left["loader"].peek()
     assert (batch["image"].shape, batch["txt"].shape) == ((5, 3, 224, 224), (5, 5))
     assert sorted(batch["__key__"]) == list("01234")
+
+
+def test_reading_remote_shards(s3, run):
+    write_shards(s3.root / "train", [0, 70, 30])
+    for number, path in enumerate(sorted(Path(s3.root, "train").iterdir())):
+        path.rename(path.with_name(f"{number:06d}.tar"))
+    page = (ROOT / "docs/remote.md").read_text().replace("001281", "000002")
+    run(*shlex.split(re.search(r"^ray-wds (index .*?) +#", page, re.MULTILINE)[1]))
+    for name in ("index.json", "index.offsets"):
+        Folder.at(f"s3://bucket/train/{name}").write(Path(name).read_bytes())
+    left = {"DataSource": DataSource, "Loader": Loader}
+    exec(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1], left)
+    assert sorted(int(key) for batch in left["loader"] for key in batch["__key__"]) == [*range(100)]
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore")
+def test_other_frameworks(tmp_path, monkeypatch):
+    import lightning
+    import transformers
+
+    monkeypatch.chdir(tmp_path)
+    source, seen = write_shards(tmp_path, [20, 12]), []
+
+    def transform(sample):
+        return {"x": torch.tensor([float(sample["__key__"])])}
+
+    class Model(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.layer = nn.Linear(1, 1)
+
+        def forward(self, x):
+            seen.append(x.flatten().tolist())
+            return {"loss": self.layer(x).sin().mean()}
+
+        def training_step(self, batch):
+            return self(**batch)
+
+        validation_step = test_step = training_step
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters())
+
+    loaders = {
+        name: Loader(source, 16, transform=transform) for name in ("train_loader", "val_loader")
+    }
+    names = {"lightning": lightning, "transformers": transformers, "Loader": Loader}
+    names |= {"source": source, "transform": transform, "module": Model(), "model": Model()}
+    run_code_of("frameworks.md", **names, **loaders)
+    assert list(map(len, seen)) == [16] * 12 + [8] * 4
+    assert seen[-1] == seen[-2]  # the third step, before and after resuming
 
 
 def test_predicting(images, tmp_path, monkeypatch):

@@ -117,3 +117,21 @@ def test_a_ray_without_the_hook_is_named_with_the_tested_versions(monkeypatch):
     monkeypatch.delattr(train_fn_utils, "set_train_fn_utils")
     with pytest.raises(RuntimeError, match=f"Ray {ray.__version__} has no .*2.51.2 and 2.61.0"):
         DistributedTrainableCreator(lambda config: None)
+
+
+def test_the_clusters_table_tells_who_put_a_key_first(cluster):
+    table = ray_private.ClusterTable()
+    assert [table.put("key", value, overwrite=False) for value in (b"a", b"b")] == [True, False]
+    assert table.get("key") == b"a"
+    table.delete("key")
+    assert table.get("key") is None
+
+
+def test_a_tuners_callbacks_can_be_replaced(tmp_path):
+    from ray import tune
+    from ray.tune.impl.tuner_internal import TunerInternal
+
+    tuner = tune.Tuner(lambda config: None, run_config=tune.RunConfig(storage_path=str(tmp_path)))
+    ray_private.set_callbacks(tuner, callbacks := [tune.Callback()])
+    arguments = TunerInternal._get_tune_run_arguments(tuner._local_tuner, lambda config: None)
+    assert arguments["callbacks"] == callbacks
