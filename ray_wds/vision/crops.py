@@ -94,13 +94,21 @@ def padded_random(images: np.ndarray, size: Size, seeds: list[int]) -> np.ndarra
     """
     count, _, height, width = images.shape
     padded = np.zeros((count, 3, height + 2 * _PADDING, width + 2 * _PADDING), np.uint8)
-    padded[..., _PADDING:-_PADDING, _PADDING:-_PADDING] = images
+    _windows(padded, (height, width))[:, :, _PADDING, _PADDING] = images.view(f"V{width}")[..., 0]
     size = (height, width) if min(padded.shape[2:]) < min(size) else size
-    windows = np.lib.stride_tricks.sliding_window_view(padded, size, axis=(2, 3))
+    windows = _windows(padded, size)
     draws, flips = np.divmod(np.array(seeds, np.uint64), np.uint64(2))
     rest, tops = np.divmod(draws.astype(np.int64), windows.shape[2])
-    crops = np.ascontiguousarray(windows[np.arange(count), :, tops, rest % windows.shape[3]])
+    rows = windows[np.arange(count), :, tops, rest % windows.shape[3]]
+    crops = np.ascontiguousarray(rows)[..., None].view(np.uint8)
     flipped = np.flatnonzero(flips)
     words = crops if size[1] % 8 else crops.view(np.uint64)  # eight bytes turn round at once
     words[flipped] = words[flipped, ..., ::-1].byteswap()
     return crops
+
+
+def _windows(images: np.ndarray, size: Size) -> np.ndarray:
+    """View N x 3 x top x left x rows, with each row as one item, which NumPy copies quickly."""
+    count, channels, height, width = images.shape
+    shape = count, channels, height - size[0] + 1, width - size[1] + 1, size[0]
+    return np.ndarray(shape, f"V{size[1]}", images, strides=(*images.strides, width))

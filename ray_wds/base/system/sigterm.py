@@ -8,6 +8,8 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from ray_wds.base.system.threads import running_beside
+
 EXIT_STATUS = 128 + signal.SIGTERM  # what a shell reports for a process that SIGTERM ended
 _POLL_S = 0.1
 _UNACKNOWLEDGED_S = 5.0
@@ -85,35 +87,25 @@ def nothing_to_save(patience_s: float = 0) -> Iterator[None]:
     if not _is_catching() or threading.current_thread() is not threading.main_thread():
         yield
         return
-    done = threading.Event()
 
-    def watch() -> None:
+    def watch(done: threading.Event) -> None:
         if wait(done) and not done.wait(patience_s):
             interrupt()
 
-    watcher = threading.Thread(target=watch, name="ray_wds-sigterm", daemon=True)
-    watcher.start()
-    try:
+    with running_beside(watch, "sigterm"):
         yield
-    finally:
-        done.set()
-        watcher.join()
 
 
 @contextlib.contextmanager
 def acknowledged(say: Callable[[], None]) -> Iterator[None]:
     """Call `say` if the block is still running a few seconds after a SIGTERM."""
-    done = threading.Event()
 
-    def watch() -> None:
+    def watch(done: threading.Event) -> None:
         if wait(done) and not done.wait(_UNACKNOWLEDGED_S):
             say()
 
-    threading.Thread(target=watch, name="ray_wds-sigterm", daemon=True).start()
-    try:
+    with running_beside(watch, "sigterm", join_s=0):
         yield
-    finally:
-        done.set()
 
 
 def wait(done: threading.Event) -> bool:

@@ -1,5 +1,6 @@
 """Reads the samples of a step, within a fixed budget of open files and memory."""
 
+import itertools
 import os
 import resource
 from collections.abc import Mapping
@@ -47,7 +48,7 @@ class Reader:
         columns = self.read_mapped(shards, samples)
         if columns:
             rows = zip(*columns.values(), strict=True)
-            return [dict(zip(columns, row, strict=True)) for row in rows]
+            return list(map(dict, map(zip, itertools.repeat(columns), rows)))
         try:
             return self._read_held(shards, samples) or self._read_by_shard(shards, samples, tickets)
         except ChangedInUse:  # perhaps by chmod alone; the new stamp will tell

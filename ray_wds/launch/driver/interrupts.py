@@ -9,6 +9,7 @@ from typing import Any
 
 from ray_wds.base.system import sigterm
 from ray_wds.base.system.environment import environment
+from ray_wds.base.system.threads import running_beside
 from ray_wds.training.errors import USER_ERRORS
 
 log = logging.getLogger(__name__)
@@ -28,17 +29,14 @@ def stopping_workers_on_sigterm(
     from ray_wds.launch.hosts.stop_channel import StopChannel
 
     channel = StopChannel()
-    done = threading.Event()
 
-    def watch() -> None:
+    def watch(done: threading.Event) -> None:
         if sigterm.wait(done):
             # The name is told now too, in case the scheduler kills this process before its end.
             log.warning("Got SIGTERM. Waiting for the workers of %s to checkpoint.", name)
             end_the_block(done, channel.stop_loops(done))
 
-    watcher = threading.Thread(target=watch, name="ray_wds-sigterm", daemon=True)
-    with channel.opened():
-        watcher.start()
+    with channel.opened(), running_beside(watch, "sigterm"):
         try:
             yield
         except USER_ERRORS:  # The last checkpoint may have failed, which must be told.
@@ -46,9 +44,6 @@ def stopping_workers_on_sigterm(
         except BaseException:
             if not sigterm.received():
                 raise
-        finally:
-            done.set()
-            watcher.join()
     sigterm.raise_if_received()
 
 

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 
 from ray_wds.base import progress
 from ray_wds.base.progress import Status
+from ray_wds.base.system.threads import running_beside
 from ray_wds.launch.ray_private import JobStore
 
 EVERY_S = 0.5
@@ -51,22 +52,14 @@ def relaying(run: str) -> Iterator[None]:
         progress.tell(None)
 
 
-@contextlib.contextmanager
-def _repeating(action: Callable[[], object]) -> Iterator[None]:
+def _repeating(action: Callable[[], object]) -> contextlib.AbstractContextManager[None]:
     """Run an action at intervals in a thread, and once more at the end."""
-    done = threading.Event()
 
-    def repeat() -> None:
+    def repeat(done: threading.Event) -> None:
         is_last = False
         while not is_last:
             is_last = done.wait(EVERY_S)
             with contextlib.suppress(*JobStore.ERRORS):
                 action()
 
-    thread = threading.Thread(target=repeat, name="ray_wds-status", daemon=True)
-    thread.start()
-    try:
-        yield
-    finally:
-        done.set()
-        thread.join(_JOIN_S)
+    return running_beside(repeat, "status", _JOIN_S)

@@ -10,6 +10,7 @@ import time
 from collections.abc import Iterator
 
 from ray_wds.base.system import sigterm
+from ray_wds.base.system.threads import running_beside
 from ray_wds.launch.ray_private import JobStore
 
 _POLL_S = 0.25
@@ -66,7 +67,6 @@ class StopChannel:
             yield
             return
         key = _TRAINING + run
-        done = threading.Event()
         numbers = itertools.count()
 
         def poll() -> None:
@@ -74,7 +74,7 @@ class StopChannel:
             if self.stop_is_asked():
                 sigterm.set_received()
 
-        def keep_polling() -> None:
+        def keep_polling(done: threading.Event) -> None:
             while not done.wait(_POLL_S):
                 with contextlib.suppress(*JobStore.ERRORS):
                     poll()
@@ -82,10 +82,5 @@ class StopChannel:
                 self._store.delete(key)
 
         poll()
-        listener = threading.Thread(target=keep_polling, name="ray_wds-stop", daemon=True)
-        listener.start()
-        try:
+        with running_beside(keep_polling, "stop", _SILENT_FOR_S):
             yield
-        finally:
-            done.set()
-            listener.join(_SILENT_FOR_S)

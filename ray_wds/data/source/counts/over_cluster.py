@@ -13,6 +13,7 @@ from typing import Protocol
 
 import msgpack
 
+from ray_wds.base.system.threads import running_beside
 from ray_wds.base.system.waits import WaitTimer
 from ray_wds.data.shards.offsets import Summary
 from ray_wds.data.storage.cache import Cancelled
@@ -77,19 +78,14 @@ def once(url: str, storage: Storage, read: Callable[[], Summary]) -> Summary:
 
 @contextlib.contextmanager
 def _renewing(table: SharedTable, claim: str) -> Iterator[None]:
-    done = threading.Event()
-
-    def renew() -> None:
+    def renew(done: threading.Event) -> None:
         while not done.wait(_RENEW_EVERY_S):
             table.put(claim, os.urandom(8), overwrite=True)
 
-    thread = threading.Thread(target=renew, name="ray_wds-claim", daemon=True)
-    thread.start()
     try:
-        yield
+        with running_beside(renew, "claim"):
+            yield
     finally:
-        done.set()
-        thread.join()
         table.delete(claim)
 
 
