@@ -13,16 +13,21 @@ from benchmarks.datasets import shards
 
 EPOCHS = 12
 SWEEP = (
-    f"--model benchmarks.sweep_cache:tiny --num-classes 10 --preset imagenet "
+    f"--model benchmarks.sweep_cache:Tiny --num-classes 10 --preset imagenet "
     f"--epochs {EPOCHS} --loader-workers 0 "
     "--search lr=grid:1e-3,2e-3,3e-3,4e-3,5e-3,6e-3,7e-3,8e-3 --trials 1 --scheduler random "
     "--metric val_loss --trackers"
 )
 
 
-def tiny(num_classes: int) -> nn.Module:
+class Tiny(nn.Linear):
     """It looks at 49 pixels, so that a sweep waits on its data, as it may beside a GPU."""
-    return nn.Sequential(nn.Conv2d(3, 4, 1, stride=32), nn.Flatten(), nn.Linear(196, num_classes))
+
+    def __init__(self, num_classes: int) -> None:
+        super().__init__(3 * 49, num_classes)
+
+    def forward(self, images):
+        return super().forward(images[..., ::32, ::32].flatten(1))
 
 
 def time_sweep(*flags: str) -> tuple[float, list[list[str]]]:

@@ -77,8 +77,14 @@ def make_ready(config: TrainConfig, model: nn.Module, objective: Objective, exam
 
 def compile_if_asked(config: TrainConfig, model: nn.Module) -> None:
     """Compile for each shape. A kernel for any shape would depend on which were seen before."""
-    if config.compile:
-        model.compile(dynamic=False)
+    if not config.compile:
+        return
+    if torch.__version__ < "2.10" and type(model).forward.__module__.startswith("torch.nn."):
+        raise ConfigError(
+            f"torch {torch.__version__} would leave a plain {type(model).__name__} uncompiled. "
+            "Give the model a forward method of your own, or upgrade torch."
+        )
+    model.compile(dynamic=False)
 
 
 def new_learner(config: TrainConfig, model: nn.Module, group: Group, batch: Any) -> Learner:

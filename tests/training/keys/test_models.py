@@ -201,6 +201,10 @@ def test_compile_is_in_force_and_checkpoints_stay_bare(on_images):
         with torch.compiler.set_stance(force_backend=lambda graph, _: graphs.append(1) or graph):
             return on_images(model=two_layers, compile=True, ema_decay=0.5), len(graphs)
 
+    if torch.__version__ < "2.10":
+        with pytest.raises(ConfigError, match="would leave a plain Sequential uncompiled"):
+            on_ranks(2, compiled)
+        return
     saved, graphs = on_ranks(2, compiled)[0]
     assert graphs and list(saved["ema"]) == list(saved["model"])
     torch.testing.assert_close(saved["model"], on_images("eager", model=two_layers)["model"])
