@@ -3,6 +3,7 @@
 import io
 import math
 import re
+import textwrap
 import warnings
 from typing import Any
 
@@ -32,10 +33,11 @@ _PANEL_INCHES = 3.6, 2.8
 _COLUMNS = 3
 _MOST_PANELS = 12
 _NAMED_TRIALS = 6
+_LINES_OF_SETTINGS = 2
 _OTHER_TRIALS = "#b8bec6"
 _MOST_MARKERS = 40
 _RATIO_FOR_LOG_SCALE = 30
-_MOST_CATEGORIES = 4  # that stay level
+_MOST_CATEGORIES = 4  # So few numbers that repeat are spaced evenly.
 _SCORE = re.compile(r"(?:train|val_ema|val)_(?!samples$)(.+)")
 _USUAL_METRICS = ("val_acc", "val_loss", "train_loss")
 _NOT_SCORES = re.compile(r"step|epoch|pid|time.*|.*iteration.*")
@@ -99,14 +101,16 @@ def _sweep_figure(name: str, trials: list[History], metric: str, mode: str) -> F
     colours = [f"C{rank}" if rank < _NAMED_TRIALS else _OTHER_TRIALS for rank in range(len(scored))]
 
     figure, (curves, *panels) = _grid(len(keys), _COLUMNS, with_wide_top=True)
-    unscored = f", {len(trials) - len(scored)} without a score" if len(scored) < len(trials) else ""
+    failed = [trial for trial in trials if scores[trial.name] is None]
+    unscored = f", {len(failed)} without a score (x)" if failed else ""
     best = f"best {_label(metric)} {scored[0][0]:.4g}"
     figure.suptitle(f"{_label(name, 60)}: {len(trials)} trials{unscored}, {best}")
     lines, labels = [], []
     for rank, (score, trial) in enumerate(scored):
         lines.append(_curve(curves, trial, metric, color=colours[rank], zorder=3 + 1 / (1 + rank)))
-        settings = ", ".join(f"{key} {_value(trial.settings.get(key))}" for key in keys)
-        labels.append(f"{score:.4g}  {_label(trial.name, 32)}\n{_label(settings, 56)}".strip())
+        settings = ", ".join(f"{_label(key)}={_value(trial.settings.get(key))}" for key in keys)
+        wrapped = textwrap.wrap(settings, 60, max_lines=_LINES_OF_SETTINGS)
+        labels.append("\n".join([f"{score:.4g}  {_label(trial.name, 32)}", *wrapped]))
     named = lines[:_NAMED_TRIALS], labels[:_NAMED_TRIALS]
     curves.legend(*named, frameon=False, loc="upper left", bbox_to_anchor=(1, 1), fontsize=8)
     curves.set_ylabel(_label(metric))
@@ -116,7 +120,7 @@ def _sweep_figure(name: str, trials: list[History], metric: str, mode: str) -> F
             panel.set_yscale("log")
             _plain_ticks(panel.yaxis)
     for panel, key in zip(panels, keys, strict=True):
-        settings_of = [trial.settings.get(key) for _, trial in scored]
+        settings_of = [trial.settings.get(key) for trial in [*(t for _, t in scored), *failed]]
         _scatter(panel, settings_of, [score for score, _ in scored], colours)
         panel.set(xlabel=_label(key), ylabel=f"best {_label(metric)}")
     return figure
@@ -146,10 +150,11 @@ def _curve(panel: Axes, history: History, metric: str, **style: Any) -> Any:
 
 
 def _scatter(panel: Axes, settings: list[Any], scores: list[float], colours: list[str]) -> None:
+    """The settings that follow those with a score are marked along the bottom."""
     places = settings
     distinct = list({repr(value): value for value in settings}.values())
     are_numbers = all(type(value) in (int, float) for value in settings)
-    if not are_numbers or len(distinct) <= _MOST_CATEGORIES:
+    if not are_numbers or len(distinct) <= min(_MOST_CATEGORIES, len(settings) - 1):
         distinct.sort(key=None if are_numbers else str)
         places = [distinct.index(value) for value in settings]
         is_crowded = sum(len(_value(value)) for value in distinct) > 36
@@ -159,7 +164,10 @@ def _scatter(panel: Axes, settings: list[Any], scores: list[float], colours: lis
     elif _spans_decades(settings):
         panel.set_xscale("log")
         _plain_ticks(panel.xaxis)
+    places, unscored = places[: len(scores)], places[len(scores) :]
     panel.scatter(places[::-1], scores[::-1], c=colours[::-1])  # the best lies on top
+    along_bottom = panel.get_xaxis_transform()
+    panel.plot(unscored, [0] * len(unscored), "kx", transform=along_bottom, clip_on=False)
 
 
 def _plain_ticks(axis: Any) -> None:

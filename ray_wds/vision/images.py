@@ -120,15 +120,21 @@ class _FieldStages(ImageStages):
         is_numeric = all(isinstance(value, numbers.Real | np.ndarray) for value in values)
         if self._fields[name] is None and not is_numeric:
             return values
-        if isinstance(values[0], list) and all(isinstance(n, numbers.Real) for n in values[0]):
-            values = list(map(torch.tensor, values))  # torch would make a list of columns of them
         try:
-            return default_collate(values)
+            return default_collate(list(map(_lists_as_rows, values)))
         except (RuntimeError, TypeError) as error:
             raise ConfigError(
                 f"The values of {name} cannot be joined to a batch: {error}. Have its function "
                 "return tensors of one shape, or pass a collate_fn."
             ) from error
+
+
+def _lists_as_rows(value: Any) -> Any:
+    """Make tensors of lists of numbers, also in a tokenizer's dict. torch would make columns."""
+    if isinstance(value, Mapping):
+        return {name: _lists_as_rows(entry) for name, entry in value.items()}
+    is_row = isinstance(value, list) and all(isinstance(n, numbers.Real) for n in value)
+    return torch.tensor(value) if is_row else value
 
 
 def _checked_fields(fields: Fields | None) -> dict[str, Callable[[Any], Any] | None]:

@@ -78,11 +78,25 @@ def test_a_long_table_keeps_the_best_and_the_running_and_text_stays_text():
     assert [line.split()[:2] for line in shown] == [
         [f"t{n}", r"[red]\x1b[2J"] for n in (39, 40, 90)
     ]
-    assert more == "and 96 more"
+    assert more == "and 96 more trials"
     assert headline == (
         "98 of 120 trials ended, 1 running, best val_loss 0.0000, 0:01:01 so far, "
         "about 1:06:40 left"
     )
+
+
+def test_a_narrow_terminal_cuts_no_value():
+    settings = {"optimizer_args.nesterov": True, "weight_decay": 7.817e-05, "lr": 1e30, "seed": 1}
+    row = TrialRow(name="14ed2_00007", state="running", settings=settings, detail="epoch 1 of 9")
+    overview = Overview(
+        metric="val_acc", mode="max", rows=[row], trials=1, seconds=1, seconds_left=None
+    )
+    console = Console(width=80)
+    with console.capture() as capture:
+        console.print(render(overview, 80, 24))
+    _, _, shown, more, _ = capture.get().splitlines()
+    assert shown.split() == ["00007", "True", "7.817e-05", "1e+30", "running", "0%", "-", "0:00:00"]
+    assert more == "and 1 more setting"
 
 
 def test_the_estimate():

@@ -57,7 +57,8 @@ def sweep(run):
 def test_a_sweep_shows_its_curves_and_the_score_against_each_setting(run, sweep):
     drawn = figure("sweep")
     curves, by_lr, by_text = drawn.axes
-    assert drawn.get_suptitle() == "sweep: 6 trials, 1 without a score, best odd 1"
+    assert drawn.get_suptitle() == "sweep: 6 trials, 1 without a score (x), best odd 1"
+    assert list(by_lr.lines[0].get_xdata()) == [1e-5]
     assert curves.lines[0].get_xydata().tolist() == [[10, 1], [20, 2], [30, 3]]
     assert (by_lr.get_xlabel(), by_lr.get_xscale()) == ("lr", "log")
     assert by_lr.collections[0].get_offsets().tolist()[-1] == [0.01, 1]

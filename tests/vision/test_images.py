@@ -52,6 +52,11 @@ def test_fields_are_decoded_converted_and_joined(shards, num_workers):
     assert batch["json.tags"] == [["a"] * number for number in range(8)]
 
 
+def test_a_tokenizers_dict_of_lists_gives_rows(shards):
+    batch = whole(shards, Images(size=8, fields={"txt": lambda text: {"ids": tokenize(text)}}))
+    assert batch["txt"]["ids"].tolist() == [tokenize(f"caption {number}") for number in range(8)]
+
+
 def test_one_sample_and_a_collate_function(shards):
     transform = pickle.loads(pickle.dumps(Images(size=8, fields=["txt"])))
     alone, batch = transform(DataSource(shards)[2]), whole(shards, transform)

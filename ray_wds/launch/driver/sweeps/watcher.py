@@ -102,7 +102,7 @@ class Watcher(tune.Callback):
         row.state = "stopped" if state == "done" and row.share < 1 else state
 
     def _overview(self, now: float) -> Overview:
-        rows = list(self._rows.values())
+        rows = [self._rows[name] for name in sorted(self._rows)]
         trials = max(self._trials, len(rows))
         share = share_done(rows, trials)
         # The pace counts from when a trial has begun, since a continued one starts with a jump.
