@@ -166,8 +166,9 @@ def _scatter(panel: Axes, settings: list[Any], scores: list[float], colours: lis
         _plain_ticks(panel.xaxis)
     places, unscored = places[: len(scores)], places[len(scores) :]
     panel.scatter(places[::-1], scores[::-1], c=colours[::-1])  # the best lies on top
-    along_bottom = panel.get_xaxis_transform()
-    panel.plot(unscored, [0] * len(unscored), "kx", transform=along_bottom, clip_on=False)
+    if unscored:
+        along_bottom = panel.get_xaxis_transform()
+        panel.plot(unscored, [0] * len(unscored), "kx", transform=along_bottom, clip_on=False)
 
 
 def _plain_ticks(axis: Any) -> None:

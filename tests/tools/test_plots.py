@@ -16,6 +16,8 @@ from ray_wds.launch.hosts.folders import Folder
 from ray_wds.tools.plots import figure_of
 from ray_wds.training.preflight import check_metric
 
+pytestmark = pytest.mark.filterwarnings("error:constrained_layout")
+
 
 def figure(path, metric=None, mode=None):
     return figure_of(Folder.at(str(Path(path).absolute())), metric, mode)
