@@ -35,7 +35,7 @@ def slow_model(num_classes, token):
     assert (token, os.environ["MLFLOW_EXPERIMENT_NAME"]) == ("hush-1", "from the shell")
     assert "WANDB_API_KEY" not in os.environ
     model = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(192, num_classes))
-    model.register_forward_hook(lambda *_: time.sleep(0.3))
+    model.register_forward_hook(lambda *_: time.sleep(0.6))
     return model
 
 

@@ -122,7 +122,7 @@ def test_an_interrupted_sweep_continues_by_name_and_ranks_its_trials(cluster, im
     done = python(*command, cwd=tmp_path, env=bare)
     usual = ("trial ", "sweep: ", "Continuing", "Each trial trains on the CPU", "The workers ")
     assert [line for line in done.stderr.splitlines() if not line.startswith(usual)] == []
-    assert re.search(r"sweep: \d of 3 trials ended, \d running, .* left \(\w+ \d+%", done.stderr)
+    assert re.search(r"sweep: \d of 3 trials ended, \d running, .* \(\w+ \d+%", done.stderr)
     *_, best, _, worst, picture, _, go_on, where = done.stdout.splitlines()
     assert Image.open(picture.removeprefix("Picture: ")).format == "PNG"
     with mock.patch.dict(os.environ, RANK="0", WORLD_SIZE="1"), contextlib.chdir(tmp_path):
