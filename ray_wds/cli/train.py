@@ -43,9 +43,9 @@ def run(options: TrainOptions, config: TrainConfig, way_on: str | None = None) -
 
 
 def _say_best_checkpoint(config: TrainConfig) -> None:
-    from ray_wds.launch.hosts.folders import Folder
+    from ray_wds.launch.driver.jobs import run_folder
     from ray_wds.training.state.checkpoint import BEST_FOLDER, FILE_NAME
 
-    best = Folder.at(config.storage_path) / str(config.name) / BEST_FOLDER
+    best = run_folder(config) / BEST_FOLDER
     if (config.best_metric or config.patience) and (best / FILE_NAME).is_file():
         say(f"Best checkpoint: {best}")

@@ -36,6 +36,11 @@ def under_torchrun() -> bool:
     return "RANK" in os.environ and "WORLD_SIZE" in os.environ
 
 
+def run_folder(config: TrainConfig) -> Folder:
+    """Return the folder of a command's run or sweep."""
+    return Folder.at(config.storage_path) / str(config.name)
+
+
 def how_to_continue(config: TrainConfig) -> str:
     """The command itself is not repeated, since its locations may hold secrets."""
     return f"To continue, run the same command with --name {shlex.quote(str(config.name))}"
@@ -43,7 +48,7 @@ def how_to_continue(config: TrainConfig) -> str:
 
 def train(config: TrainConfig, options: ClusterOptions, way_on: str) -> RunResult | None:
     """Train to the end. Under torchrun, only rank 0 gets the result, or logs `way_on`."""
-    folder = Folder.at(config.storage_path) / str(config.name)
+    folder = run_folder(config)
     if not under_torchrun():
         return _train_on_ray(config, folder, options)
     if options.address or options.max_failures:

@@ -24,6 +24,7 @@ from ray_wds.launch.driver.jobs import (
     holding_run_folder,
     posting_progress,
     quiet_train_loop,
+    run_folder,
 )
 from ray_wds.launch.driver.sweeps import cache, checks, files
 from ray_wds.launch.driver.sweeps.overview import Overview
@@ -65,7 +66,7 @@ class Sweep:
     @classmethod
     def of(cls, config: TrainConfig, cluster: ClusterOptions, **flags: Any) -> "Sweep":
         """Fill in the metric and its mode. A sweep that is continued keeps its own."""
-        folder = _folder_of(config)
+        folder = run_folder(config)
         began_with = files.Ranking.read(folder) if folder.modification_times("trial_") else None
         metric = flags.pop("metric") or checks.default_metric(config)
         metric, mode = (
@@ -75,7 +76,7 @@ class Sweep:
 
     @property
     def folder(self) -> Folder:
-        return _folder_of(self.config)
+        return run_folder(self.config)
 
     def run(self, show: Callable[[Overview], None] | None = None) -> list[TrialSummary]:
         """Run the sweep, or continue the one of this name. Return its trials, the best first.
@@ -236,10 +237,6 @@ class Sweep:
         if trial.score is None:
             return math.inf
         return trial.score if self.mode == "min" else -trial.score
-
-
-def _folder_of(config: TrainConfig) -> Folder:
-    return Folder.at(config.storage_path) / str(config.name)
 
 
 def _stored_and_private(config: TrainConfig) -> tuple[dict[str, Any], dict[str, Any]]:
