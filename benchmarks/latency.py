@@ -1,11 +1,13 @@
 """rclone's HTTP or S3 server on loopback, behind a relay that delays each request by 30 ms."""
 
-import asyncio
 import contextlib
+import fcntl
 import multiprocessing
 import os
 import socket
 import subprocess
+import threading
+import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,6 +17,7 @@ from tests.support.processes import free_port, wait_until
 from tests.support.servers import find_rclone
 
 DELAY_S = 0.030
+_PIPE_BYTES = 256 << 10
 _KEY = "test", "not-a-real-secret"
 
 
@@ -35,31 +38,36 @@ class Served:
 
 
 def _relay(listener: socket.socket, port: int, counter) -> None:
-    async def requests(reader, writer):
-        while data := await reader.read(1 << 16):
-            await asyncio.sleep(DELAY_S)
-            writer.write(data)
+    """It stands for a network, so it splices the answers through without copying them."""
+    counting = threading.Lock()
 
-    async def answers(reader, writer):
-        while data := await reader.read(1 << 20):
-            counter.value += len(data)
-            writer.write(data)
-            await writer.drain()
+    def requests(client, server):
+        while data := client.recv(1 << 16):
+            time.sleep(DELAY_S)
+            server.sendall(data)
 
-    async def connect(client, to_client):
-        server, to_server = await asyncio.open_connection("127.0.0.1", port, limit=1 << 20)
-        both = map(asyncio.create_task, (requests(client, to_server), answers(server, to_client)))
-        done, pending = await asyncio.wait(list(both), return_when=asyncio.FIRST_COMPLETED)
-        for task in pending:
-            task.cancel()
-        done.pop().exception()  # a client may hang up
-        to_server.close()
-        to_client.close()
+    def answers(server, client):
+        outlet, inlet = os.pipe()
+        with open(outlet, "rb"), open(inlet, "wb"):
+            fcntl.fcntl(inlet, fcntl.F_SETPIPE_SZ, _PIPE_BYTES)
+            while left := os.splice(server.fileno(), inlet, _PIPE_BYTES):
+                with counting:
+                    counter.value += left
+                while left:
+                    left -= os.splice(outlet, client.fileno(), left)
 
-    async def serve():
-        await (await asyncio.start_server(connect, sock=listener, backlog=1024)).serve_forever()
+    def carry(direction, *ends):
+        with contextlib.suppress(OSError):  # a client may hang up
+            direction(*ends)
+        for end in ends:
+            with contextlib.suppress(OSError):
+                end.shutdown(socket.SHUT_RDWR)
 
-    asyncio.run(serve())
+    while True:
+        client, server = listener.accept()[0], socket.create_connection(("127.0.0.1", port))
+        for work in ((requests, client, server), (answers, server, client)):
+            work[1].setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            threading.Thread(target=carry, args=work, daemon=True).start()
 
 
 def _is_open(port: int) -> bool:

@@ -4,6 +4,7 @@ python -m benchmarks.ranges [bytes] [rate] [memory] [shuffle]
 """
 
 import collections
+import contextlib
 import itertools
 import os
 import shutil
@@ -81,14 +82,39 @@ def fetched_bytes(server) -> None:
         batches.close()
 
 
+@contextlib.contextmanager
+def newest_child_alone():
+    """Give the loader's worker one core, and this process and the server the others."""
+    cores = os.sched_getaffinity(0)
+    *others, worker = (
+        psutil.Process(),
+        *sorted(psutil.Process().children(), key=psutil.Process.create_time),
+    )
+
+    def confine(processes, allowed) -> None:
+        for thread in (thread for process in processes for thread in process.threads()):
+            with contextlib.suppress(ProcessLookupError):
+                os.sched_setaffinity(thread.id, allowed)
+
+    confine([worker], {max(cores)})
+    confine(others, cores - {max(cores)})
+    try:
+        yield
+    finally:
+        confine(others, cores)
+
+
 def rate(server, rounds: int = 3) -> None:
     """One loader worker, so that the other core is left to the server, as another machine."""
-    pattern, transform = linked("imagenet", 6), ImageClassification("imagenet", train=True)
+    pattern, transform = linked("imagenet", 18), ImageClassification("imagenet", train=True)
     work = contenders.Work("imagenet", "jpg", "imagenet", workers=1)
 
     def ours(location, **options):
         source = DataSource(location, **options)
         return Loader(source, 64, shuffle=True, transform=transform, num_workers=1)
+
+    def uncached():
+        return ours(server.remote(pattern), cache_size=0)
 
     def theirs():
         url = pattern.replace(str(ROOT), server.http)
@@ -102,7 +128,8 @@ def rate(server, rounds: int = 3) -> None:
         with tempfile.TemporaryDirectory() as cache:
             epochs = {
                 "on disk": (lambda: ours(pattern), None),
-                "no cache": (lambda: ours(server.remote(pattern), cache_size=0), None),
+                "no cache": (uncached, None),
+                "no cache, worker alone": (uncached, None),
                 "filling the cache": (lambda: ours(server.remote(pattern), cache_dir=cache), None),
                 "webdataset": (theirs, 12),
             }
@@ -110,7 +137,8 @@ def rate(server, rounds: int = 3) -> None:
                 batches = iter(make())
                 next(batches)
                 began = time.perf_counter()
-                samples = sum(len(labels) for _, labels in itertools.islice(batches, steps))
+                with newest_child_alone() if "alone" in name else contextlib.nullcontext():
+                    samples = sum(len(labels) for _, labels in itertools.islice(batches, steps))
                 rates.setdefault(name, []).append(samples / (time.perf_counter() - began))
                 del batches
     median = {name: statistics.median(values) for name, values in rates.items()}
@@ -157,7 +185,7 @@ if __name__ == "__main__":
     os.environ["RAY_WDS_LOG"] = "WARNING"
     torch.set_num_threads(1)
     parts = {"bytes": fetched_bytes, "rate": rate, "memory": memory, "shuffle": shuffle}
-    for name, times in (("imagenet", 2), ("imagenet", 6), ("raw_2k", 1), ("raw_2k", 10)):
+    for name, times in (("imagenet", 2), ("imagenet", 18), ("raw_2k", 1), ("raw_2k", 10)):
         linked(name, times)
     for part in sys.argv[1:] or parts:
         for store in STORES if part in ("bytes", "rate") else STORES[:1]:

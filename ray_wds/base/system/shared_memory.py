@@ -32,7 +32,7 @@ class SharedBuffer:
         self._memory = memoryview(b"")
 
     def store(self, value: Any) -> None:
-        stream, arrays = io.BytesIO(), list[memoryview]()
+        pickled, arrays = _Pieces(), list[memoryview]()
 
         def stays_inside(array: pickle.PickleBuffer) -> bool:
             data = array.raw()
@@ -41,19 +41,22 @@ class SharedBuffer:
             arrays.append(data)
             return False
 
-        pickler = _Pickler(stream, stays_inside)
+        pickler = _Pickler(pickled, stays_inside)
         pickler.dump(value)
-        parts = [stream.getbuffer(), *arrays, *pickler.tensors]
+        apart = [*arrays, *pickler.tensors]
+        sizes = [sum(map(len, pickled)), *map(len, apart)]
         header = _COUNTS.pack(len(arrays), len(pickler.tensors))
-        header += struct.pack(f"<{len(parts)}q", *map(len, parts))
-        total = _padded(len(header)) + sum(_padded(len(part)) for part in parts)
+        header += struct.pack(f"<{len(sizes)}q", *sizes)
+        total = _padded(len(header)) + sum(map(_padded, sizes))
         if total > len(self._memory):
             os.ftruncate(self._file.fd, total + total // 8)
             self._map()
         start = 0
-        for part in (memoryview(header), *parts):
-            self._memory[start : start + len(part)] = part
-            start += _padded(len(part))
+        for pieces in ([memoryview(header)], pickled, *([part] for part in apart)):
+            for piece in pieces:
+                self._memory[start : start + len(piece)] = piece
+                start += len(piece)
+            start = _padded(start)
 
     def load(self, copy_tensor: TensorCopier | None = None) -> Any:
         """Return the stored value in memory of its own, so that the buffer can be used again."""
@@ -84,10 +87,17 @@ class SharedBuffer:
         self._memory = memoryview(mmap.mmap(self._file.fd, 0))
 
 
+class _Pieces(list[memoryview]):
+    """A file that keeps what is written as it is. Pickle hands it large bytes without a copy."""
+
+    def write(self, data: Any) -> None:
+        self.append(pickle.PickleBuffer(data).raw())
+
+
 class _Pickler(pickle.Pickler):
     """Pickles tensors as arrays, and keeps the data of large ones apart in `tensors`."""
 
-    def __init__(self, file: io.BytesIO, stays_inside: Callable[[Any], bool]) -> None:
+    def __init__(self, file: _Pieces, stays_inside: Callable[[Any], bool]) -> None:
         super().__init__(file, protocol=5, buffer_callback=stays_inside)
         self.tensors: list[memoryview] = []
 

@@ -12,7 +12,7 @@ import json
 import os
 from collections.abc import Iterator
 
-from ray_wds.base.system.locks import is_held
+from ray_wds.base.system.locks import Handle, is_held
 
 ENTRY, RANGES, DRAFT = ".tar", ".ranges", ".part"
 
@@ -40,9 +40,13 @@ class Ledger:
     def __exit__(self, *_: object) -> None:
         changed_ns = os.stat(self._shards).st_mtime_ns
         record = json.dumps([changed_ns, self._entry_bytes, self._drafts, self._queue_at])
-        # On a full disk the record is lost, which only costs the next admission a listing.
-        with contextlib.suppress(OSError), open(self._path, "w", encoding="ascii") as file:
-            file.write(record)
+        try:
+            # It is not emptied first, since ext4 answers that by writing it to the disk at once.
+            with Handle(self._path, os.O_WRONLY | os.O_CREAT) as file:
+                os.ftruncate(file.fd, os.write(file.fd, record.encode()))
+        except OSError:  # On a full disk the record is lost, which only costs the next a listing.
+            with contextlib.suppress(OSError):
+                os.unlink(self._path)
 
     def used_bytes(self) -> int:
         """Return the bytes of entries and drafts, after removing drafts whose writer is gone."""

@@ -105,7 +105,7 @@ class RangeCache:
         """Yield the open file, and where `size` bytes are reserved in it."""
         path, table_bytes = self._cache.ranges_path(key), _ROW.size * rows
         with contextlib.ExitStack() as stack:
-            with self._cache.locked() as ledger:
+            with _thread_lock(self._cache.folder, os.getpid()), self._cache.locked() as ledger:
                 with contextlib.suppress(FileNotFoundError):
                     os.utime(path)  # so that it is not evicted to make its own room
                 if not self._cache.make_spare_room(ledger, table_bytes + size, self._began_ns):
@@ -134,6 +134,12 @@ def _rows_of(records: Mapping[int, bytes], position: int) -> dict[int, bytearray
 
 class _Full(Exception):
     """The cache has no spare room."""
+
+
+@functools.cache
+def _thread_lock(folder: str, pid: int) -> threading.Lock:
+    """Queues a process's threads, which would otherwise all poll the cache's lock file."""
+    return threading.Lock()
 
 
 @functools.cache

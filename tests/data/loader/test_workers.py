@@ -77,6 +77,15 @@ def test_a_kept_batch_is_never_overwritten(source):
     batches[0]["tensor"] += 1  # and it is writable
 
 
+def test_large_values_of_each_kind_come_through_a_worker_whole(source):
+    def values(sample):
+        data = random.Random(sample["__key__"]).randbytes(70_001)
+        return [data, "x", bytearray(data), data.hex(), np.frombuffer(data, np.uint8).tolist()]
+
+    batches = Loader(source, 4, transform=values, collate_fn=list, num_workers=1)
+    assert list(itertools.chain(*batches)) == list(map(values, source))
+
+
 def test_batches_move_to_the_device(source):
     loader = Loader(source, 4, transform=lambda s: {"x": [1.0], "key": s["__key__"]}, device="meta")
     batch = next(iter(loader))
