@@ -71,6 +71,7 @@ def test_an_interrupted_pbt_sweep_of_the_command(first_release, cluster, images,
 
     done = python(*command, cwd=tmp_path)
     assert "Continuing the sweep" in done.stderr
+    assert "The sweep keeps" not in done.stderr
     assert "failed" not in done.stdout
     assert releases_that_trained() == {"0.1.0", ray_wds.__version__}
     trials = list(tmp_path.glob("runs/s/trial_*"))

@@ -71,7 +71,9 @@ def read_value(sample: Sample, name: str) -> Any:
     """Return a field's decoded value, or that at a path inside one, such as "json.width"."""
     field, path = _place_of(sample, name)
     if field not in sample:
-        raise SampleError(f"{describe(sample)} has no field {name}.")
+        raise SampleError(
+            f"{describe(sample)} has no field {name}. Check that `fields` names it rightly."
+        )
     value = decode_field(sample, field)
     try:
         return _follow(value, path)

@@ -119,8 +119,10 @@ def test_an_interrupted_sweep_continues_by_name_and_ranks_its_trials(cluster, im
     assert list(Path(os.environ["RAY_WDS_CACHE"]).glob("**/*.records"))
 
     bare = {name: value for name, value in os.environ.items() if not name.startswith("RAY_DEDUP")}
-    done = python(*command, cwd=tmp_path, env=bare)
-    usual = ("trial ", "sweep: ", "Continuing", "Each trial trains on the CPU", "The workers ")
+    done = python(*command, "--global-batch-size", "7", cwd=tmp_path, env=bare)
+    assert "The sweep keeps global_batch_size=13. To use" in done.stderr
+    assert "trains on the CPU with 1 rank, in global batches of 13" in done.stderr
+    usual = ("trial ", "sweep: ", "Continuing", "The sweep keeps", "Each trial", "The workers ")
     assert [line for line in done.stderr.splitlines() if not line.startswith(usual)] == []
     assert re.search(r"sweep: \d of 3 trials ended, \d running, .* \(\w+ \d+%", done.stderr)
     *_, best, _, worst, picture, _, go_on, where = done.stdout.splitlines()

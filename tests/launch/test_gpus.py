@@ -66,6 +66,52 @@ def test_a_cpu_worker_beside_gpus_says_so_or_refuses(cluster, caplog):
             device_from_ray(True)
 
 
+@pytest.mark.parametrize(
+    ("backend", "gpus_seen", "share", "is_refused"),
+    [
+        ("nccl", 1, 0.5, True),
+        ("gloo", 1, 0.5, False),
+        ("nccl", 2, 0.5, False),
+        ("nccl", 1, 1, False),
+    ],
+)
+def test_two_ranks_of_a_torchtrainer_on_one_gpu_need_gloo(backend, gpus_seen, share, is_refused):
+    import torch
+
+    from ray_wds.launch.hosts.gpus import device_from_ray
+
+    task = mock.Mock(get_assigned_resources=lambda: {"GPU": share})
+    with (
+        mock.patch("ray.train.torch.get_device", lambda: torch.device("cuda", 0)),
+        mock.patch("ray.train.get_context", lambda: mock.Mock(get_local_world_size=lambda: 2)),
+        mock.patch("ray.get_runtime_context", lambda: task),
+        mock.patch.multiple(torch.cuda, is_available=lambda: True, device_count=lambda: gpus_seen),
+        mock.patch.multiple(
+            torch.distributed, is_initialized=lambda: True, get_backend=lambda: backend
+        ),
+    ):
+        if is_refused:
+            with pytest.raises(ConfigError, match=r'share a GPU.*backend="gloo"'):
+                device_from_ray(True)
+        else:
+            assert device_from_ray(True).type == "cuda"
+
+
+def test_a_worker_cleans_up_on_its_own_gpu():
+    import torch
+
+    from ray_wds.launch.tune.worker import Worker
+
+    worker, cuda = Worker.__new__(Worker), mock.Mock()
+    worker._session, worker._thread = mock.Mock(), mock.Mock(is_alive=bool)
+    worker._rank_info = mock.Mock(visible_gpus=["4", "6"])
+    worker.placement = lambda: mock.Mock(gpus=["6"])
+    with mock.patch.object(torch, "cuda", cuda):
+        assert worker.finish()
+    calls = [call for call in cuda.mock_calls if not call[0].startswith("is_")]
+    assert calls == [mock.call.set_device("cuda:1"), mock.call.empty_cache()]
+
+
 @pytest.mark.parametrize("use_gpu", [None, False, True])
 def test_a_cluster_that_may_yet_get_gpus(images, caplog, use_gpu):
     options = ClusterOptions(address="head:6379", wait_for_nodes=True)

@@ -101,7 +101,7 @@ def test_a_failing_function_names_its_sample_or_skips_it(shards):
 @pytest.mark.parametrize(
     ("options", "error", "words"),
     [
-        ({"fields": ["caption"]}, SampleError, "has no field caption"),
+        ({"fields": ["caption"]}, SampleError, "has no field caption. Check that `fields`"),
         ({"fields": ["json.height"]}, SampleError, "no key 'height'"),
         ({"fields": {"image": None}}, ConfigError, "other than the image"),
         ({"fields": {"txt": "tokenize"}}, ConfigError, "a function or None"),

@@ -26,7 +26,7 @@ from ray_wds.launch.driver.jobs import (
     quiet_train_loop,
     run_folder,
 )
-from ray_wds.launch.driver.sweeps import cache, checks, files
+from ray_wds.launch.driver.sweeps import cache, checks, continuing, files
 from ray_wds.launch.driver.sweeps.overview import Overview
 from ray_wds.launch.driver.sweeps.search_space import Dimension, parse_space
 from ray_wds.launch.hosts.folders import Folder
@@ -90,8 +90,8 @@ class Sweep:
             holding_run_folder(self.config, folder),
             cluster_for(largest_trial, self.cluster, one_worker_by_default=True) as workers,
         ):
-            tuner = self._restored_or_new_tuner(workers, space, folder)
-            log.info("%s", self._describe_trials(workers, space))
+            tuner, config = self._restored_or_new_tuner(workers, space, folder)
+            log.info("%s", _describe_trials(config, workers, space))
             self._watch(tuner, show)
             with (
                 stopping_workers_on_sigterm(folder.name, end_sweep),
@@ -102,20 +102,9 @@ class Sweep:
                 environment(RAY_AIR_NEW_OUTPUT="0"),
             ):
                 results = tuner.fit()
-            ranking = files.Ranking.read(folder)
-            searched = ranking.searched if ranking else list(space)
+            searched = _searched(folder, space)
             summaries = [self._summarize(result, searched) for result in results if result.config]
         return sorted(summaries, key=self._best_first)
-
-    def _describe_trials(self, workers: WorkerSettings, space: dict[str, Dimension]) -> str:
-        at_most = "up to " if "num_workers" in space else ""
-        ranks = f"{at_most}{workers.count} rank{'s' * (workers.count > 1)}"
-        batch = f"global batches of {first_global_batch(self.config, workers.count):,}"
-        if space.keys() & {"num_workers", "batch_size", "global_batch_size", "grad_accum_steps"}:
-            batch = "global batches as searched"
-        device = "GPUs" if workers.use_gpu else "the CPU"
-        data = describe_data(checks.first_trial(self.config, space))
-        return tidy(f"Each trial trains on {device} with {ranks}, in {batch}, from {data}.")
 
     def _watch(self, tuner: Any, show: Callable[[Overview], None] | None) -> None:
         from ray_wds.launch.driver.sweeps.watcher import Watcher
@@ -137,7 +126,8 @@ class Sweep:
 
     def _restored_or_new_tuner(
         self, workers: WorkerSettings, space: dict[str, Dimension], folder: Folder
-    ) -> Any:
+    ) -> tuple[Any, TrainConfig]:
+        """Also return the config that the trials get."""
         from ray import tune
 
         from ray_wds.launch.tune.creator import DistributedTrainableCreator
@@ -152,12 +142,14 @@ class Sweep:
         )
         if files.can_continue(folder):
             log.info("Continuing the sweep in %s, with the settings it began with.", folder)
-            return tune.Tuner.restore(
+            config = continuing.config_in_force(self.config, folder, _searched(folder, space))
+            tuner = tune.Tuner.restore(
                 folder.path, trainable, resume_errored=True, storage_filesystem=folder.filesystem
             )
+            return tuner, config
         log.info("Sweeping in %s.", folder)
         files.Ranking(self.metric, self.mode, list(space)).write(folder)
-        return self._new_tuner(trainable, space, folder, workers.on_this_machine)
+        return self._new_tuner(trainable, space, folder, workers.on_this_machine), self.config
 
     def _new_tuner(
         self, trainable: Any, space: dict[str, Dimension], folder: Folder, is_local: bool
@@ -237,6 +229,27 @@ class Sweep:
         if trial.score is None:
             return math.inf
         return trial.score if self.mode == "min" else -trial.score
+
+
+def _searched(folder: Folder, space: dict[str, Dimension]) -> list[str]:
+    ranking = files.Ranking.read(folder)
+    return ranking.searched if ranking else list(space)
+
+
+def _describe_trials(
+    config: TrainConfig, workers: WorkerSettings, space: dict[str, Dimension]
+) -> str:
+    count, at_most = config.num_workers or workers.count, ""
+    if "num_workers" in space:
+        count, at_most = workers.count, "up to "
+    ranks = f"{at_most}{count} rank{'s' * (count > 1)}"
+    batch = f"global batches of {first_global_batch(config, count):,}"
+    if space.keys() & {"num_workers", "batch_size", "global_batch_size", "grad_accum_steps"}:
+        batch = "global batches as searched"
+    use_gpu = workers.use_gpu if config.use_gpu is None or "use_gpu" in space else config.use_gpu
+    device = "GPUs" if use_gpu else "the CPU"
+    data = describe_data(checks.first_trial(config, space))
+    return tidy(f"Each trial trains on {device} with {ranks}, in {batch}, from {data}.")
 
 
 def _stored_and_private(config: TrainConfig) -> tuple[dict[str, Any], dict[str, Any]]:
