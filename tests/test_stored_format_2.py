@@ -8,7 +8,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from ray_wds import DataSource, Loader, Mix, predict, train_loop
+from ray_wds import DataSource, Loader, Mix, TrainConfig, predict, train_loop
+from ray_wds.launch.driver.sweeps import continuing
 from ray_wds.launch.driver.sweeps.files import Ranking
 from ray_wds.launch.hosts.folders import Folder
 from tests.support.recipe import RECIPE
@@ -122,3 +123,9 @@ def test_a_pickled_loader_with_a_mixture_of_views_and_images(shards):
 
 def test_a_sweeps_ranking():
     assert Ranking.read(Folder.at(str(STORED))) == ("val_loss", "min", ["lr", "model_args.width"])
+
+
+def test_a_sweeps_options(caplog):
+    options = {"search": ("lr=0.1,0.2",), "trials": 8, "scheduler": "asha", "metric": "val_loss"}
+    continuing.compare(TrainConfig(train_shards="a"), options, Folder.at(str(STORED)), ["lr"])
+    assert caplog.messages[0].startswith("The sweep keeps trials=4. ")

@@ -1,12 +1,15 @@
 """`ray-wds index`."""
 
 import functools
+import os
+import shlex
 from dataclasses import dataclass
 
 from ray_wds.base.errors import ConfigError
 from ray_wds.cli.output import say
 from ray_wds.cli.parsing.flags import parse
 from ray_wds.cli.parsing.shard_options import ShardOptions
+from ray_wds.data.source.counts.count_files import INDEX_NAME
 from ray_wds.data.source.counts.count_formats import OFFSETS
 from ray_wds.data.source.writing import index_writer
 
@@ -37,3 +40,14 @@ def main(arguments: list[str]) -> None:
     if OFFSETS in index:
         offsets = index_writer.offsets_beside(options.output)
         say(f"Wrote {offsets}. With both files beside them, remote shards are read by range.")
+    _say_if_it_cannot_move(source.catalog.parts[0].urls, path)
+
+
+def _say_if_it_cannot_move(shards: list[str], index: str) -> None:
+    folder, *others = {os.path.dirname(shard) for shard in shards}
+    if os.path.isabs(folder) and not others and folder != os.path.dirname(index):
+        beside = os.path.join(os.path.relpath(folder), INDEX_NAME)
+        say(
+            "This index names the shards by their path from its own folder, so it cannot be moved "
+            f"to them. For one that lies beside them, pass --output {shlex.quote(beside)}"
+        )

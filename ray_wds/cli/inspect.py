@@ -82,6 +82,12 @@ def _inspect(source: DataSource, options: Options) -> bool:
             "no dot before the extension, and pack them again."
         )
     failed = bool(found.bad_shards or found.bad_samples or (options.verify and incomplete))
+    if found.why_unlabelled and options.label_field != Options.label_field:  # so it was asked for
+        failed |= options.verify
+        say(
+            f"warning: {found.samples - found.labels.total():,} of {found.samples:,} samples have "
+            f"no label under {options.label_field}. The first: {found.why_unlabelled}"
+        )
     if found.bad_samples or (incomplete and not merged):
         say("Mend or remove these samples. Training with --on-error skip passes over bad ones.")
     elif options.verify and not failed:

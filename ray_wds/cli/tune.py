@@ -14,7 +14,8 @@ from ray_wds.training.config import TrainConfig
 from ray_wds.training.errors import USER_ERRORS
 
 if TYPE_CHECKING:
-    from ray_wds.launch.driver.sweeps.sweep import Sweep, TrialSummary
+    from ray_wds.launch.driver.sweeps.summary import TrialSummary
+    from ray_wds.launch.driver.sweeps.sweep import Sweep
 
 log = logging.getLogger(__name__)
 
@@ -29,13 +30,14 @@ def main(arguments: list[str]) -> int:
     )
     try:
         with live_table() as show:
-            trials = sweep.run(show)
+            summary = sweep.run(show)
     except KeyboardInterrupt:
         say(f"Interrupted. {how_to_continue(config)}")
         raise
     except Preempted:
         say(f"Stopped by SIGTERM. {how_to_continue(config)}")
         raise
+    trials = summary.trials
     keys = list(trials[0].values) if trials else []
     rows = [(t.name, t.score, t.epochs, *t.values.values()) for t in trials]
     table(["trial", f"best {sweep.metric}", "epochs", *keys], rows)
@@ -46,8 +48,11 @@ def main(arguments: list[str]) -> int:
         say("No trial reached a score.")
         return 1
     _plot(sweep)
-    say("To train the best trial on, to twice the sweep's length:")
-    say(f"  {train_command(arguments, _to_go_on(config, trials[0]))}")
+    if summary.has_the_commands_config:
+        say("To train the best trial on, to twice the sweep's length:")
+        say(f"  {train_command(arguments, _to_go_on(config, trials[0]))}")
+    else:
+        say("The command that began this sweep also prints how to train the best trial on.")
     say(f"Best checkpoint: {trials[0].checkpoint}")
     return 0
 

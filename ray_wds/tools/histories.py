@@ -32,7 +32,7 @@ class History:
 
 def read_trials(folder: Folder) -> list[History]:
     """Return a sweep's trials, or nothing if the folder is not a sweep's."""
-    if folder.is_file() or (folder / _OURS).is_file():
+    if folder.is_file() or ((folder / _OURS).is_file() and not folder.has_trials()):
         return []
     inside = [folder / name for name in sorted(folder.modification_times())]
     return [_trial(each) for each in inside if (each / _TUNES_CONFIG).is_file()]

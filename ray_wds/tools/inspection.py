@@ -1,6 +1,5 @@
 """Finds out what shards hold: fields, sizes, labels, and what is bad."""
 
-import contextlib
 from collections import Counter
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -29,6 +28,7 @@ class Survey:
     field_bytes: Counter[str] = field(default_factory=Counter)
     examples: dict[frozenset[str], list[str]] = field(default_factory=dict)
     labels: Counter[int] = field(default_factory=Counter)
+    why_unlabelled: str = ""  # the first sample's that has no label
     same_as_previous: int = 0  # samples with the label of the one before
     bad_shards: list[str] = field(default_factory=list)
     bad_samples: list[str] = field(default_factory=list)
@@ -75,6 +75,7 @@ class Survey:
         for fields, names in other.examples.items():
             self.examples[fields] = [*self.examples.get(fields, ()), *names][:_EXAMPLES]
         self.same_as_previous += other.same_as_previous
+        self.why_unlabelled = self.why_unlabelled or other.why_unlabelled
 
 
 def survey(source: DataSource, label_field: str, verify: bool) -> Survey:
@@ -139,8 +140,11 @@ def _survey_shard(
             examples.append(describe(dict.fromkeys(fields) | sample))
         if verify:
             part.bad_samples += _undecodable(sample)
-        with contextlib.suppress(SampleError):
-            label = read_label(sample, label_field)
+        try:
+            label = read_label(dict.fromkeys(fields) | sample, label_field)
+        except SampleError as error:
+            part.why_unlabelled = part.why_unlabelled or str(error)
+        else:
             assert label is not None
             part.labels[label] += 1
             part.same_as_previous += label == previous

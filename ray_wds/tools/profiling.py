@@ -42,9 +42,14 @@ def time_stages(
     spent = dict.fromkeys(_REMEDIES, 0.0)
 
     def timed(stage: str, call: Callable[..., Any], *arguments: Any) -> Any:
-        start = time.perf_counter()
+        start, own, all_threads = time.perf_counter(), time.thread_time(), time.process_time()
         result = call(*arguments)
-        spent[stage] += time.perf_counter() - start
+        wall, own = time.perf_counter() - start, time.thread_time() - own
+        # While the threads that fetch blocks hold the GIL, this one waits for them.
+        others = time.process_time() - all_threads - own if blocks else 0.0
+        waited = max(0.0, min(wall - own, others))
+        spent[stage] += wall - waited
+        spent["fetch and read"] += waited
         return result
 
     # A first batch pays for imports, and refuses a cache that is too small.

@@ -53,7 +53,8 @@ def read_label(sample: Sample, name: str, may_lack: bool = False) -> int | None:
     except (LookupError, TypeError, ValueError):
         if may_lack:
             return None
-        raise bad_field(sample, field, f"it has no key {'.'.join(path)!r}") from None
+        cause = f"it has no key {'.'.join(path)!r}, which label_field names"
+        raise bad_field(sample, field, cause) from None
     if may_lack and value in (None, b"", ""):
         return None
     try:

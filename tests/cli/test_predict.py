@@ -57,6 +57,18 @@ def test_without_labels_it_prints_no_scores(run, trained, tmp_path):
     assert pq.read_table("out/rows.parquet")["key"].to_pylist() == ["only"]
 
 
+def test_a_condition_selects_what_is_predicted(run, trained):
+    run("predict", *trained, "--val-select", "cls == 0")
+    assert pq.read_table("predictions.parquet")["label"].to_pylist() == [0] * 8
+
+
+def test_a_sweeps_folder_is_told_from_a_runs(run, trained):
+    Path("sweep/trial_0").mkdir(parents=True)
+    assert "It is a sweep, so name a trial's folder" in run(
+        "predict", "sweep", trained[1], status=1
+    )
+
+
 def test_flags_win_over_the_file_and_the_file_over_the_checkpoint(run, trained):
     file = {"train_shards": "none", "counts": "none.json", "epochs": 3, "trials": 2, "ema": True}
     file |= {"output": "a.parquet", "loss_args": {"label_smoothing": 0.5}}

@@ -4,6 +4,7 @@ import os
 import re
 import time
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -106,3 +107,17 @@ def test_the_estimate():
     assert seconds_left(0.25, gained=0.125, seconds=10) == 60
     assert seconds_left(0.25, gained=0.125, seconds=10, budget_left=7) == 7
     assert seconds_left(0.25, gained=0, seconds=10) is None
+
+
+@pytest.mark.parametrize(
+    ("lengths", "share"), [({"epochs": 8}, 0.5), ({"epochs": 8, "max_steps": 50}, 0.8), ({}, 0)]
+)
+def test_a_trial_that_is_continued_begins_at_its_last_report(lengths, share, monkeypatch):
+    from ray_wds.launch.driver.sweeps.watcher import Watcher
+
+    monkeypatch.setattr("ray_wds.launch.driver.status_channel.EVERY_S", 0)
+    trial = mock.Mock(trial_id="a", status="PENDING", config=lengths, evaluated_params={})
+    trial.last_result, trial.metric_analysis = {"epoch": 4, "step": 40}, {}
+    shown = []
+    Watcher("val_acc", "max", shown.append, 1, None).on_step_end(0, [trial])
+    assert shown[0].rows[0].share == share

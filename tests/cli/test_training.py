@@ -99,7 +99,9 @@ def test_as_a_torchrun_rank_ctrl_c_leaves_nothing_and_says_how_to_go_on(
     assert not any(map(is_alive, children))
 
 
-def test_an_interrupted_sweep_continues_by_name_and_ranks_its_trials(cluster, images, tmp_path):
+def test_an_interrupted_sweep_continues_by_name_and_ranks_its_trials(
+    cluster, images, tmp_path, caplog
+):
     sweep = {
         "search": "lr=grid:0.00001,0.003,0.01",
         "trials": 1,
@@ -119,10 +121,8 @@ def test_an_interrupted_sweep_continues_by_name_and_ranks_its_trials(cluster, im
     assert list(Path(os.environ["RAY_WDS_CACHE"]).glob("**/*.records"))
 
     bare = {name: value for name, value in os.environ.items() if not name.startswith("RAY_DEDUP")}
-    done = python(*command, "--global-batch-size", "7", cwd=tmp_path, env=bare)
-    assert "The sweep keeps global_batch_size=13. To use" in done.stderr
-    assert "trains on the CPU with 1 rank, in global batches of 13" in done.stderr
-    usual = ("trial ", "sweep: ", "Continuing", "The sweep keeps", "Each trial", "The workers ")
+    done = python(*command, cwd=tmp_path, env=bare)
+    usual = ("trial ", "sweep: ", "Continuing", "Each trial trains on the CPU", "The workers ")
     assert [line for line in done.stderr.splitlines() if not line.startswith(usual)] == []
     assert re.search(r"sweep: \d of 3 trials ended, \d running, .* \(\w+ \d+%", done.stderr)
     *_, best, _, worst, picture, _, go_on, where = done.stdout.splitlines()
@@ -137,3 +137,19 @@ def test_an_interrupted_sweep_continues_by_name_and_ranks_its_trials(cluster, im
     assert [len(checkpoints(trial)) >= 6 for trial in tmp_path.glob("runs/s/trial_*")] == [True] * 3
     location = images["train_shards"].encode()  # which might hold a secret
     assert not [path for path in tmp_path.glob("runs/s/**/*.json") if location in path.read_bytes()]
+
+    # Other settings are named and change nothing, and a run may not share the folder in silence.
+    with mock.patch.dict(os.environ, RANK="0", WORLD_SIZE="1"), contextlib.chdir(tmp_path):
+        assert main(["train", *flags(images), "--name", "s"]) == 0
+    assert "runs/s holds a sweep already" in caplog.text
+    others = {"global_batch_size": 7, "trials": 2, "metric": "val_acc"}
+    again = python(*command, *flags(others), cwd=tmp_path, env=bare)
+    for part in (
+        "runs/s holds a run already",
+        "The sweep keeps global_batch_size=13, trials=1, metric=val_loss. To use",
+        "with 1 rank, in global batches of 13",
+        "these are the sweep's earlier scores",
+    ):
+        assert part in again.stderr
+    assert "ray-wds train" not in again.stdout
+    assert {best, picture, where} <= set(again.stdout.splitlines())

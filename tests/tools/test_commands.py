@@ -57,8 +57,12 @@ def test_an_index_beside_the_shards_spares_the_scan(run, http):
     http.requests.clear()
     assert len(DataSource(url, "another-cache")) == 7
     assert http.fetched() == []
-    run("index", http.root, "--output", "elsewhere/i.json")
+    said = run("index", http.root, "--output", "elsewhere/i.json")
     assert DataSource("elsewhere/i.json")[6]["__key__"] == "6"
+    (http.root / "index.json").unlink()
+    assert "cannot be moved" not in run("index", http.root, *said.split()[-2:])
+    assert len(DataSource(url, "a-third-cache")) == 7
+    assert http.fetched() == []
 
 
 def test_inspect_describes_and_previews(run, images):
@@ -74,6 +78,20 @@ def test_inspect_describes_and_previews(run, images):
 def test_inspect_warns_of_sorted_labels(run, tmp_path):
     pattern = write_shards(tmp_path, [20, 20], lambda n: {"json": b'{"y": %d}' % (n // 10)})
     assert "sorted by label" in run("inspect", pattern, "--label-field", "json.y")
+
+
+@pytest.mark.parametrize(("name", "lacking"), [("json.why", 6), ("json.y", 1), ("label", 6)])
+def test_inspect_tells_of_labels_that_are_not_where_they_were_named(run, tmp_path, name, lacking):
+    pattern = write_shards(
+        tmp_path, [3, 3], lambda n: {"json": b'{"y": %s}' % b'1 "cat"'.split()[n == 4]}
+    )
+    assert f"{lacking} of 6 samples have no label under {name}" in run(
+        "inspect", pattern, "--label-field", name
+    )
+    assert "Every sample" not in run(
+        "inspect", pattern, "--label-field", name, "--verify", status=1
+    )
+    assert "no label" not in run("inspect", pattern, "--verify")
 
 
 def test_verify_lists_all_that_is_bad_as_plain_text(run, tmp_path):

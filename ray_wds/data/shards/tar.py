@@ -264,7 +264,10 @@ def _bad_header(
 def _other_format(start: bytes) -> str | None:
     text = start.lstrip(b"\xef\xbb\xbf \t\r\n").lower()
     if text.startswith((b"<!doctype html", b"<html")):
-        return "an HTML page, not a tar. The download probably needed a sign-in."
+        return (
+            "an HTML page, not a tar. The download probably needed a sign-in. If it lists a "
+            "folder, name the shards with braces, or name their index."
+        )
     if text.startswith(b"<?xml"):
         return f"an XML document, not a tar; probably a server's error message. {_REFETCH}"
     if text.startswith(b"version https://git-lfs"):

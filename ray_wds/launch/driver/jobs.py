@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from ray_wds.base.errors import ConfigError
+from ray_wds.base.errors import ConfigError, printable
 from ray_wds.base.system import sigterm
 from ray_wds.base.system.scratch import Scratch
 from ray_wds.launch.driver.cluster import WorkerSettings, cluster_for
@@ -20,6 +20,8 @@ from ray_wds.launch.hosts.folders import Folder
 from ray_wds.launch.loop import train_here, train_loop
 from ray_wds.training.config import TrainConfig
 from ray_wds.training.errors import USER_ERRORS, PreemptedError
+
+log = logging.getLogger(__name__)
 
 _JOB = "job"  # under which the one run of a command posts its progress
 
@@ -41,6 +43,15 @@ def run_folder(config: TrainConfig) -> Folder:
     return Folder.at(config.storage_path) / str(config.name)
 
 
+def warn_of_sharing(folder: Folder, other: str) -> None:
+    log.warning(
+        "%s holds %s already, and `plot` and `predict` cannot tell the two apart. "
+        "Another --name avoids that.",
+        printable(str(folder)),
+        other,
+    )
+
+
 def how_to_continue(config: TrainConfig) -> str:
     """The command itself is not repeated, since its locations may hold secrets."""
     return f"To continue, run the same command with --name {shlex.quote(str(config.name))}"
@@ -49,6 +60,8 @@ def how_to_continue(config: TrainConfig) -> str:
 def train(config: TrainConfig, options: ClusterOptions, way_on: str) -> RunResult | None:
     """Train to the end. Under torchrun, only rank 0 gets the result, or logs `way_on`."""
     folder = run_folder(config)
+    if os.environ.get("RANK", "0") == "0" and folder.has_trials():
+        warn_of_sharing(folder, "a sweep")
     if not under_torchrun():
         return _train_on_ray(config, folder, options)
     if options.address or options.max_failures:

@@ -72,6 +72,7 @@ class Prediction:
     def job_config(self) -> TrainConfig:
         """Return a config that says only which workers are needed, and where the shards are."""
         of_job: dict[str, Any] = {key: self.changes.get(key) for key in read_keys.OF_THIS_JOB}
+        del of_job["val_select"]  # which `predict` applies itself
         # A resampled run's shards are looked for but not counted, so there may be few samples.
         return TrainConfig(
             train_shards=self.shards, name="predict", resampled=True, steps_per_epoch=1, **of_job

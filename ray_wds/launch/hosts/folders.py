@@ -151,9 +151,16 @@ class Folder:
         latest = self.latest_checkpoint()
         if latest is not None:
             return latest / FILE_NAME
-        raise CheckpointError(
-            f"There is no {FILE_NAME} in {self}, and no checkpoint folder with one."
-        )
+        message = f"There is no {FILE_NAME} in {self}, and no checkpoint folder with one."
+        if self.has_trials():
+            message += (
+                " It is a sweep, so name a trial's folder, or the best checkpoint it printed."
+            )
+        raise CheckpointError(message)
+
+    def has_trials(self) -> bool:
+        """Tell whether `ray-wds tune` has begun a trial here."""
+        return bool(self.modification_times("trial_"))
 
     def latest_checkpoint(self) -> "Folder | None":
         return next(self.checkpoints(), None)

@@ -57,6 +57,10 @@ def test_no_disk_is_used_for_states_views_or_single_samples(http, tmp_path):
 def test_fsspec_reads_no_more_than_the_range(tmp_path):
     asked = []
 
+    class CountingFile(fsspec.spec.AbstractBufferedFile):
+        def _fetch_range(self, start, end):
+            return self.fs.cat_file(self.path, start, end)
+
     class Counting(LocalFileSystem):
         protocol = "counting"
 
@@ -65,7 +69,7 @@ def test_fsspec_reads_no_more_than_the_range(tmp_path):
             return path.removeprefix("counting://")
 
         def _open(self, path, mode="rb", **options):
-            return fsspec.spec.AbstractBufferedFile(self, path, mode, **options)
+            return CountingFile(self, path, mode, **options)
 
         def cat_file(self, path, start=None, end=None):
             with open(path, "rb") as file:

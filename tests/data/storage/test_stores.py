@@ -170,3 +170,20 @@ def test_a_wildcard_on_a_store_skips_hidden_names(tmp_path):
     for pattern, count in {"**/*.tar": 2, "*/sh**.tar": 1, "?/*": 1, ".t*/*.tar": 1}.items():
         local, remote = (DataSource(f"{root}/{pattern}") for root in (tmp_path, "memory://hidden"))
         assert len(local) == len(remote) == count
+
+
+def test_what_a_file_system_cannot_do_is_no_outage(tmp_path):
+    import fsspec
+    from fsspec.implementations.local import LocalFileSystem
+
+    class Unreadable(LocalFileSystem):
+        @classmethod
+        def _strip_protocol(cls, path):
+            return path.removeprefix("unreadable://")
+
+        def _open(self, *_, **__):
+            raise NotImplementedError
+
+    fsspec.register_implementation("unreadable", Unreadable, clobber=True)
+    with pytest.raises(ShardError, match=r"cannot do that \(NotImplementedError\)"):
+        len(DataSource(f"unreadable://{write_shards(tmp_path, [2])}"))

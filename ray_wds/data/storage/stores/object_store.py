@@ -210,6 +210,8 @@ def _failure(error: BaseException, url: str) -> Exception:
         return Unavailable(text)
     if status:
         return LikelyMistake(text + _style_advice(url))
+    if isinstance(error, NotImplementedError):
+        return PermanentError(f"its file system cannot do that ({text.rstrip(': ')})")
     if isinstance(error, ValueError):
         return PermanentError(str(error))
     return TransientError(text)

@@ -2,13 +2,11 @@
 
 import dataclasses
 import logging
-import math
 import os
-import re
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from ray_wds.base.errors import tidy
 from ray_wds.base.system.environment import environment
@@ -25,29 +23,24 @@ from ray_wds.launch.driver.jobs import (
     posting_progress,
     quiet_train_loop,
     run_folder,
+    warn_of_sharing,
 )
 from ray_wds.launch.driver.sweeps import cache, checks, continuing, files
 from ray_wds.launch.driver.sweeps.overview import Overview
 from ray_wds.launch.driver.sweeps.search_space import Dimension, parse_space
+from ray_wds.launch.driver.sweeps.summary import SweepSummary, ranked
 from ray_wds.launch.hosts.folders import Folder
 from ray_wds.training.config import TrainConfig
 from ray_wds.training.config.plain import PRIVATE_KEYS, SECRET_KEYWORDS
 from ray_wds.training.errors import PreemptedError
 from ray_wds.training.loaders import describe_data, first_global_batch
 
+if TYPE_CHECKING:
+    from ray_wds.launch.driver.sweeps.watcher import Watcher
+
 log = logging.getLogger(__name__)
 
-
-@dataclass(frozen=True)
-class TrialSummary:
-    """One row of the table that a sweep ends with."""
-
-    name: str
-    score: float | None
-    epochs: int
-    values: dict[str, Any]  # of the keys that were searched
-    checkpoint: str | None
-    error: str | None
+_OPTIONS = ("search", "trials", "scheduler", "time_budget_s")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -59,6 +52,7 @@ class Sweep:
     trials: int
     scheduler: Literal["random", "asha", "pbt"]
     metric: str
+    given_metric: str  # which a sweep that is continued passes over
     mode: str
     time_budget_s: float | None
     cluster: ClusterOptions
@@ -67,19 +61,17 @@ class Sweep:
     def of(cls, config: TrainConfig, cluster: ClusterOptions, **flags: Any) -> "Sweep":
         """Fill in the metric and its mode. A sweep that is continued keeps its own."""
         folder = run_folder(config)
-        began_with = files.Ranking.read(folder) if folder.modification_times("trial_") else None
-        metric = flags.pop("metric") or checks.default_metric(config)
-        metric, mode = (
-            began_with[:2] if began_with else (metric, checks.ranking_mode(config, metric))
-        )
+        began_with = files.Ranking.read(folder) if folder.has_trials() else None
+        given = flags["given_metric"] = flags.pop("metric") or checks.default_metric(config)
+        metric, mode = began_with[:2] if began_with else (given, checks.ranking_mode(config, given))
         return cls(config=config, cluster=cluster, metric=metric, mode=mode, **flags)
 
     @property
     def folder(self) -> Folder:
         return run_folder(self.config)
 
-    def run(self, show: Callable[[Overview], None] | None = None) -> list[TrialSummary]:
-        """Run the sweep, or continue the one of this name. Return its trials, the best first.
+    def run(self, show: Callable[[Overview], None] | None = None) -> SweepSummary:
+        """Run the sweep, or continue the one of this name.
 
         `show` draws the sweep while it runs. Without it, lines are logged.
         """
@@ -90,9 +82,11 @@ class Sweep:
             holding_run_folder(self.config, folder),
             cluster_for(largest_trial, self.cluster, one_worker_by_default=True) as workers,
         ):
-            tuner, config = self._restored_or_new_tuner(workers, space, folder)
-            log.info("%s", _describe_trials(config, workers, space))
-            self._watch(tuner, show)
+            if folder.latest_checkpoint():
+                warn_of_sharing(folder, "a run")
+            tuner, in_force = self._restored_or_new_tuner(workers, space, folder)
+            log.info("%s", _describe_trials(in_force.config, workers, space))
+            watcher = self._watch(tuner, show)
             with (
                 stopping_workers_on_sigterm(folder.name, end_sweep),
                 reraising_ctrl_c(),
@@ -102,16 +96,21 @@ class Sweep:
                 environment(RAY_AIR_NEW_OUTPUT="0"),
             ):
                 results = tuner.fit()
-            searched = _searched(folder, space)
-            summaries = [self._summarize(result, searched) for result in results if result.config]
-        return sorted(summaries, key=self._best_first)
+            trials = ranked(
+                results, files.Ranking(self.metric, self.mode, _searched(folder, space))
+            )
+        if not watcher.has_heard_scores and any(trial.checkpoint for trial in trials):
+            log.warning("No trial has trained further, so these are the sweep's earlier scores.")
+        return SweepSummary(trials=trials, has_the_commands_config=not in_force.kept)
 
-    def _watch(self, tuner: Any, show: Callable[[Overview], None] | None) -> None:
+    def _watch(self, tuner: Any, show: Callable[[Overview], None] | None) -> "Watcher":
         from ray_wds.launch.driver.sweeps.watcher import Watcher
         from ray_wds.launch.ray_private import set_callbacks
 
         times = self.config.log_every_s, self.time_budget_s
-        set_callbacks(tuner, [Watcher(self.metric, self.mode, show, *times)])
+        watcher = Watcher(self.metric, self.mode, show, *times)
+        set_callbacks(tuner, [watcher])
+        return watcher
 
     def _checked_space(self) -> dict[str, Dimension]:
         space = parse_space(self.search, self.config)
@@ -126,8 +125,7 @@ class Sweep:
 
     def _restored_or_new_tuner(
         self, workers: WorkerSettings, space: dict[str, Dimension], folder: Folder
-    ) -> tuple[Any, TrainConfig]:
-        """Also return the config that the trials get."""
+    ) -> tuple[Any, continuing.InForce]:
         from ray import tune
 
         from ray_wds.launch.tune.creator import DistributedTrainableCreator
@@ -140,16 +138,19 @@ class Sweep:
             num_cpus_per_worker=workers.cpus_each,
             backend=self.cluster.backend,
         )
+        options = {name: getattr(self, name) for name in _OPTIONS} | {"metric": self.given_metric}
         if files.can_continue(folder):
             log.info("Continuing the sweep in %s, with the settings it began with.", folder)
-            config = continuing.config_in_force(self.config, folder, _searched(folder, space))
+            in_force = continuing.compare(self.config, options, folder, _searched(folder, space))
             tuner = tune.Tuner.restore(
                 folder.path, trainable, resume_errored=True, storage_filesystem=folder.filesystem
             )
-            return tuner, config
+            return tuner, in_force
         log.info("Sweeping in %s.", folder)
         files.Ranking(self.metric, self.mode, list(space)).write(folder)
-        return self._new_tuner(trainable, space, folder, workers.on_this_machine), self.config
+        continuing.record_options(folder, options | {"metric": self.metric})
+        tuner = self._new_tuner(trainable, space, folder, workers.on_this_machine)
+        return tuner, continuing.InForce(self.config, {})
 
     def _new_tuner(
         self, trainable: Any, space: dict[str, Dimension], folder: Folder, is_local: bool
@@ -206,30 +207,6 @@ class Sweep:
             )
         return None
 
-    def _summarize(self, result: Any, searched: list[str]) -> TrialSummary:
-        """Score a trial by its best checkpoint, so that the table and the checkpoint agree."""
-        scored = [
-            (metrics[self.metric], checkpoint)
-            for checkpoint, metrics in result.best_checkpoints or ()
-            if math.isfinite(metrics.get(self.metric, math.nan))
-        ]
-        best = min if self.mode == "min" else max
-        score, checkpoint = best(scored, key=lambda pair: pair[0], default=(None, None))
-        return TrialSummary(
-            name=result.path.rpartition("trial_")[2],
-            score=score,
-            epochs=result.metrics.get("epoch", 0),
-            values={key: result.config.get(key) for key in searched},
-            checkpoint=None if checkpoint is None else str(Folder.at(checkpoint)),
-            error=None if result.error is None else _last_line(str(result.error)),
-        )
-
-    def _best_first(self, trial: TrialSummary) -> float:
-        """Return a sort key that puts the best trial first, and those without a score last."""
-        if trial.score is None:
-            return math.inf
-        return trial.score if self.mode == "min" else -trial.score
-
 
 def _searched(folder: Folder, space: dict[str, Dimension]) -> list[str]:
     ranking = files.Ranking.read(folder)
@@ -284,8 +261,3 @@ def _trial_function(private: dict[str, Any]) -> Callable[[dict[str, Any]], None]
             threading.Event().wait()
 
     return trial
-
-
-def _last_line(text: str) -> str:
-    """Return a traceback's last line, without the class if the error is one of ours."""
-    return re.sub(r"^ray_wds\.[\w.]+: ", "", text.strip().rpartition("\n")[2])

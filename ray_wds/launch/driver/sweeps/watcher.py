@@ -49,6 +49,10 @@ class Watcher(tune.Callback):
         self._began = self._looked = self._logged = time.monotonic()
         self._first_progress: tuple[float, float] | None = None  # when, and the share done then
 
+    @property
+    def has_heard_scores(self) -> bool:
+        return bool(self._last_scored)
+
     def setup(self, total_num_samples: int | None = None, **_: Any) -> None:
         self._trials = total_num_samples or 0
 
@@ -84,7 +88,9 @@ class Watcher(tune.Callback):
         name, state = trial.trial_id, _STATES[trial.status]
         if name not in self._rows:  # It has run before, if the sweep is being continued.
             spent = trial.last_result.get("time_total_s", 0.0)
-            self._rows[name] = TrialRow(name=name, settings={}, seconds=spent)
+            self._rows[name] = TrialRow(
+                name=name, settings={}, share=_last_share(trial), seconds=spent
+            )
         row = self._rows[name]
         if row.has_ended and state in ("done", "failed"):
             return
@@ -118,3 +124,10 @@ class Watcher(tune.Callback):
             seconds=now - self._began,
             seconds_left=seconds_left(share, share - first_share, now - since, budget_left),
         )
+
+
+def _last_share(trial: Any) -> float:
+    """Return how far a trial was at its last report. Whichever length it reaches first ends it."""
+    done, lengths = trial.last_result, {"epoch": "epochs", "step": "max_steps"}
+    given = {unit: trial.config[key] for unit, key in lengths.items() if trial.config.get(key)}
+    return min(1.0, max((done.get(unit, 0) / whole for unit, whole in given.items()), default=0.0))
