@@ -97,14 +97,25 @@ def padded_random(images: np.ndarray, size: Size, seeds: list[int]) -> np.ndarra
     _windows(padded, (height, width))[:, :, _PADDING, _PADDING] = images.view(f"V{width}")[..., 0]
     size = (height, width) if min(padded.shape[2:]) < min(size) else size
     windows = _windows(padded, size)
-    draws, flips = np.divmod(np.array(seeds, np.uint64), np.uint64(2))
-    rest, tops = np.divmod(draws.astype(np.int64), windows.shape[2])
-    rows = windows[np.arange(count), :, tops, rest % windows.shape[3]]
+    tops, lefts, flips = _draw_places(seeds, *windows.shape[2:4])
+    rows = windows[np.arange(count), :, tops, lefts]
     crops = np.ascontiguousarray(rows)[..., None].view(np.uint8)
     flipped = np.flatnonzero(flips)
     words = crops if size[1] % 8 else crops.view(np.uint64)  # eight bytes turn round at once
     words[flipped] = words[flipped, ..., ::-1].byteswap()
     return crops
+
+
+def padded_shifts(seeds: list[int]) -> np.ndarray:
+    """Return the crops of `padded_random` at an image's own size, as rows of top, left and flip."""
+    tops, lefts, flips = _draw_places(seeds, 2 * _PADDING + 1, 2 * _PADDING + 1)
+    return np.stack([tops - _PADDING, lefts - _PADDING, flips], axis=1)
+
+
+def _draw_places(seeds: list[int], rows: int, columns: int) -> tuple[np.ndarray, ...]:
+    draws, flips = np.divmod(np.array(seeds, np.uint64), np.uint64(2))
+    rest, tops = np.divmod(draws.astype(np.int64), rows)
+    return tops, rest % columns, flips.astype(np.int64)
 
 
 def _windows(images: np.ndarray, size: Size) -> np.ndarray:

@@ -150,9 +150,14 @@ class Preset:
         return crops.Crop.of_box((0, 0, *image), size)
 
     def _shifted(self, images: np.ndarray, seeds: list[int]) -> np.ndarray:
-        if self._is_random and self._size:
-            return crops.padded_random(images, self._size, seeds)
-        return images
+        if not (self._is_random and self._size):
+            return images
+        kernel = route().kernel
+        if kernel and images.shape[2:] == self._size:
+            images, out = np.ascontiguousarray(images), np.empty(images.shape, np.uint8)
+            if kernel.shift_images(images, crops.padded_shifts(seeds), out) == Status.OK:
+                return out
+        return crops.padded_random(images, self._size, seeds)
 
     def _random_resized(
         self, images: list[bytes], seeds: list[int], at_image: Callable[[int], None]

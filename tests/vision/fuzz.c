@@ -22,12 +22,28 @@ static uint8_t *exact_copy(const uint8_t *data, size_t size) {
     return memcpy(malloc(size), data, size);
 }
 
+// Takes the choices for a size and a shift, and the file's first bytes for an image.
+static void try_shifting(const uint8_t *input, size_t input_size) {
+    int height = 1 + input[0] % 8, width = 1 + input[1] % 32;
+    size_t size = 3 * (size_t)height * width;
+    if (size <= input_size) {
+        Shift shift = {input[2] % 32 - 16, input[3] % 128 - 64, input[14] % 2};
+        uint8_t *image = exact_copy(input, size), *out = malloc(size);
+        if (shift_images(image, size, height, width, &shift, 1, out, size) != OK) {
+            abort();
+        }
+        free(image);
+        free(out);
+    }
+}
+
 int LLVMFuzzerTestOneInput(const uint8_t *input, size_t input_size) {
     static Workspace *workspace;
     static uint8_t whole[3 * MOST_PIXELS + PLANE_SLACK];
     if (input_size < CHOICES) {
         return 0;
     }
+    try_shifting(input, input_size);
     workspace = workspace ? workspace : workspace_new();
     const uint8_t *jpeg = input + CHOICES;
     size_t jpeg_size = input_size - CHOICES, written = 0;

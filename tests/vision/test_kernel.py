@@ -172,6 +172,17 @@ def test_each_sample_of_a_batch_has_its_own_status(kernel, tmp_path, caplog):
     assert labels.tolist() == [0, 1, 3] and "2.jpg" in caplog.text
 
 
+@pytest.mark.parametrize("size", [(32, 32), (28, 37), (3, 2), (1, 9)])
+def test_every_padded_crop_equals_numpys(kernel, size):
+    seeds = [*range(2 * 9 * 9), (1 << 64) - 1]
+    images = np.random.default_rng(0).integers(1, 256, (len(seeds), 3, *size), np.uint8)
+    shifts, out = crops.padded_shifts(seeds), np.ones_like(images)
+    assert kernel.shift_images(images, shifts, out) == Status.OK
+    assert (out == crops.padded_random(images, size, seeds)).all()
+    assert kernel.shift_images(images, shifts[1:], out) == Status.BAD_ARGUMENT
+    assert kernel.shift_images(images, shifts, out[1:]) == Status.BAD_ARGUMENT
+
+
 def test_threads_do_not_share_their_memory(kernel):
     cases = [
         (data, crops.random_resized((427, 640), (99, 99), n)) for n in range(40) for data in PHOTOS

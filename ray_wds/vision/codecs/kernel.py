@@ -17,7 +17,7 @@ from ray_wds.base.values import meant_switch
 from ray_wds.vision.crops import Crop
 
 PATH = Path(__file__).with_name("libkernel.so")
-_VERSION = 1
+_VERSION = 2
 _PLANE_SLACK = 64
 _SHAPE, _CROP = struct.Struct("3i"), struct.Struct("11i")
 _POINTER, _SIZE = ctypes.c_void_p, ctypes.c_size_t
@@ -27,6 +27,7 @@ _SIGNATURES = {
     "crop_jpeg": [_POINTER, *_BUFFER, _POINTER, *_BUFFER],
     "crop_pixels": [_POINTER, *_BUFFER, _POINTER, _POINTER, *_BUFFER],
     "decode_jpeg": [_POINTER, *_BUFFER, _POINTER, *_BUFFER, _POINTER],
+    "shift_images": [*_BUFFER, ctypes.c_int32, ctypes.c_int32, *_BUFFER, *_BUFFER],
     "normalise": [*_BUFFER, _SIZE, _POINTER, _POINTER, *_BUFFER],
 }
 
@@ -82,6 +83,11 @@ class Kernel(threading.local):
             self._workspace.address, data, len(data), shape, *_span(out), ctypes.byref(written)
         )
         return status, Pixels(shape[0], shape[1], shape[2], out[: written.value])
+
+    def shift_images(self, images: np.ndarray, shifts: np.ndarray, out: np.ndarray) -> int:
+        """`shifts` has a top, a left and a flip for each image."""
+        each = shifts.astype(np.int32).tobytes(), len(shifts)
+        return self._library.shift_images(*_span(images), *images.shape[2:], *each, *_span(out))
 
     def normalise(self, images: np.ndarray, factors: tuple[bytes, bytes], out: np.ndarray) -> int:
         """`factors` are three scales and three shifts, as floats."""

@@ -7,6 +7,7 @@
 //
 // The stages are markers.c and huffman.c (the header), scan.c and blocks.h (the coefficients),
 // idct.c (planes of pixels), colour.c (RGB rows), and filter.c and resize.c (the crop).
+// shift.c and normalise.c work on whole batches.
 
 #pragma once
 
@@ -16,7 +17,7 @@
 #define EXPORTED __attribute__((visibility("default")))
 
 enum {
-    KERNEL_VERSION = 1,
+    KERNEL_VERSION = 2,
     // Planes are read a vector at a time, so this many bytes must follow their last pixel.
     PLANE_SLACK = 64,
 };
@@ -56,6 +57,12 @@ typedef struct {
     int32_t flip;
 } Crop;
 
+// A crop of the image's own size that begins at (top, left), and so may reach outside it.
+typedef struct {
+    int32_t top, left;
+    int32_t flip;
+} Shift;
+
 // Memory and tables that last from one image to the next. Each thread needs its own.
 typedef struct Workspace Workspace;
 
@@ -74,6 +81,10 @@ EXPORTED Status crop_pixels(Workspace *workspace, const uint8_t *pixels, size_t 
 // Decodes a whole image for `crop_pixels`, which then gives the same bytes as `crop_jpeg`.
 EXPORTED Status decode_jpeg(Workspace *workspace, const uint8_t *jpeg, size_t jpeg_size,
                             Shape *shape, uint8_t *out, size_t out_size, size_t *written);
+
+// Crops `count` images of three planes, each by its own shift. What lies outside is black.
+EXPORTED Status shift_images(const uint8_t *images, size_t size, int32_t height, int32_t width,
+                             const Shift *shifts, size_t count, uint8_t *out, size_t out_size);
 
 // Turns images of three planes into floats: byte x scale + shift, with a pair for each plane.
 EXPORTED Status normalise(const uint8_t *bytes, size_t size, size_t plane_size,
