@@ -21,12 +21,16 @@ def publish(server, counts, make=None, name="data"):
     return server.remote(pattern)
 
 
+def samples(keys, size=100):
+    return [(str(key), {"bin": bytes(size), "cls": b"1"}) for key in keys]
+
+
 def write_idx(path, ends_at_size=False):
     """Write offsets as Energon does, or with `ends_at_size` as Lhotse does."""
     starts, last = [], None
     with tarfile.open(path) as tar:
         for member in tar:
-            if member.name.partition(".")[0] != last:
+            if "." in member.name and member.name.partition(".")[0] != last:
                 starts.append(member.offset)
                 last = member.name.partition(".")[0]
         starts.append(Path(path).stat().st_size if ends_at_size else tar.offset)

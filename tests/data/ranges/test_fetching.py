@@ -231,7 +231,8 @@ def test_energons_offsets_serve_as_counts_and_as_offsets(http, tmp_path, ends_at
     source = DataSource(url, tmp_path / "cache", 0)
     assert len(source) == len(ALL) and sent(http, ".tar") < 11_000  # the empty shard
     assert epoch(source) == ALL
-    assert sent(http) == pytest.approx(stored_bytes(http.root), rel=0.02)
+    next_headers = 1536 * len(http.fetched())
+    assert sent(http) == pytest.approx(stored_bytes(http.root) + next_headers, rel=0.02)
 
 
 @pytest.mark.parametrize("has_offsets", [False, True])

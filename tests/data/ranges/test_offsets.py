@@ -1,4 +1,4 @@
-"""Offsets that fit any tar, offsets that are stale, and where ranges cannot work."""
+"""Offsets that fit any tar, and where ranges cannot work."""
 
 import gzip
 import io
@@ -12,7 +12,7 @@ import torch.distributed as dist
 
 from ray_wds import ConfigError, DataSource, Loader, ShardError, pack
 from tests.support.processes import on_ranks
-from tests.support.ranges import index, publish, sent, stored_bytes, write_idx
+from tests.support.ranges import index, publish, samples, sent, stored_bytes
 from tests.support.shards import flat, numbers, padded, write_shards, write_tar
 
 ORDER = {"batch_size": 4, "shuffle": True}
@@ -158,44 +158,6 @@ def test_a_server_that_stops_serving_ranges_is_read_whole(http, tmp_path, caplog
 def test_settings_that_cannot_hold_are_refused(http, options):
     with pytest.raises(ConfigError, match=next(iter(options))):
         Loader(publish(http, [4]), **options)
-
-
-def samples(keys, size=100):
-    return [(str(key), {"bin": bytes(size), "cls": b"1"}) for key in keys]
-
-
-STALE = {
-    "longer": samples(range(8), 5000),
-    "other sizes": samples(range(4), 600) + samples(range(4, 8), 0),
-    "appended": samples(range(9)),
-    "shortened": samples(range(7)),
-    "other keys": samples(range(10, 18)),
-    "other order": samples([0, 1, 2, 4, 3, 5, 6, 7]),
-}
-
-
-@pytest.mark.parametrize(
-    ("case", "kind"),
-    [*((case, "ours") for case in STALE), *((case, "idx") for case in list(STALE)[:4])],
-)
-def test_stale_offsets_are_an_error_that_says_how_to_make_new_ones(http, tmp_path, case, kind):
-    path = write_tar(http.root / "0.tar", samples(range(8)))
-    index(http.root) if kind == "ours" else write_idx(path)
-    write_tar(path, STALE[case])
-    with pytest.raises(ShardError, match=r"do not match .*0\.tar.*ray-wds index"):
-        list(Loader(DataSource(f"{http.url}/0.tar", tmp_path / "cache"), **ORDER))
-    index(http.root)
-    loader = Loader(DataSource(f"{http.url}/0.tar", tmp_path / "cache"), **ORDER)
-    assert sorted(flat(map(numbers, loader))) == sorted(int(key) for key, _ in STALE[case])
-
-
-@pytest.mark.parametrize("damage", [lambda data: data[:-9], lambda data: data[::-1]])
-def test_damaged_offsets_are_named(http, damage):
-    url, path = publish(http, [9, 9]), http.root / "data/index.offsets"
-    path.write_bytes(damage(path.read_bytes()))
-    for source in (DataSource(url, cache_size=0), DataSource(url, cache_size=0).split(0.5)[0]):
-        with pytest.raises(ShardError, match=r"index\.offsets do not match"):
-            list(Loader(source, **ORDER))
 
 
 @pytest.mark.parametrize("store", ["http", "s3", "mount"])

@@ -15,6 +15,8 @@ IDX_ROW = np.dtype("<u8")  # Energon and Lhotse write each sample's first byte, 
 _PAGE_BYTES = 64
 _MOST_PAGES = 1 << 16
 
+_File = tuple[str, str]  # its location and version
+
 
 class Mismatch(Exception):
     """The offsets do not describe the shard. The message says how that showed."""
@@ -58,7 +60,7 @@ class RowReader:
     """Fetches rows, and remembers the latest few megabytes of them. Threads may share it."""
 
     def __init__(self) -> None:
-        self._pages: dict[tuple[str, int], bytes] = {}  # by file and start, the oldest first
+        self._pages: dict[tuple[_File, int], bytes] = {}  # by their start, the oldest first
         self._lock = threading.Lock()
 
     def bounds(self, place: Place, samples: range, spare_bytes: int, storage: Storage) -> Bounds:
@@ -75,23 +77,24 @@ class RowReader:
         self, place: Place, start: int, length: int, spare_bytes: int, storage: Storage
     ) -> bytes:
         first, stop = start - start % _PAGE_BYTES, start + length
-        pages = [self._pages.get((place.url, at), b"") for at in range(first, stop, _PAGE_BYTES)]
+        file = place.url, storage.stat(place.url).version
+        pages = [self._pages.get((file, at), b"") for at in range(first, stop, _PAGE_BYTES)]
         data = b"".join(pages)
         if not all(pages):
             unit = max(_PAGE_BYTES, 1 << spare_bytes.bit_length() >> 1)
             first = start - start % unit
             data = read_exactly(place, first, min(stop + -stop % unit, place.file_size), storage)
-            self._remember(place.url, first, data)
+            self._remember(file, first, data)
         if first + len(data) < stop:
             raise Mismatch("the offsets end early")
         return data[start - first : stop - first]
 
-    def _remember(self, url: str, start: int, data: bytes) -> None:
+    def _remember(self, file: _File, start: int, data: bytes) -> None:
         with self._lock:
             if len(self._pages) > _MOST_PAGES:
                 self._pages = dict(list(self._pages.items())[-_MOST_PAGES // 2 :])
             for at in range(0, len(data), _PAGE_BYTES):
-                self._pages[url, start + at] = data[at : at + _PAGE_BYTES]
+                self._pages[file, start + at] = data[at : at + _PAGE_BYTES]
 
 
 def read_exactly(place: Place, start: int, stop: int, storage: Storage) -> bytes:

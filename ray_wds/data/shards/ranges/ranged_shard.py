@@ -11,7 +11,7 @@ import numpy as np
 from ray_wds.base.errors import ShardError
 from ray_wds.data.shards.ranges.bounds import Bounds, Mismatch, Place, RowReader, read_exactly
 from ray_wds.data.shards.ranges.offsets_file import ROW, Names
-from ray_wds.data.shards.ranges.parsing import samples_in
+from ray_wds.data.shards.ranges.parsing import NEXT_HEADER_BYTES, samples_in
 from ray_wds.data.shards.shard import Sample
 from ray_wds.data.shards.tar import has_size
 from ray_wds.data.shards.tar_plain import TAR_BLOCK
@@ -39,6 +39,11 @@ class RangedShard:
     rows: RowReader
     kept: RangeCache
 
+    @property
+    def offsets_version(self) -> str:
+        """Whatever is kept must be kept under this, since stale offsets can pass some checks."""
+        return f"{self.place.start} {self.storage.stat(self.place.url).version}"
+
     def read(self, numbers: Sequence[int], each: Map = map) -> dict[int, Sample]:
         """Return samples by their numbers, without `__url__`. `each` may make requests at once."""
         with self._blaming_offsets():
@@ -54,7 +59,7 @@ class RangedShard:
         if self.place.is_idx or not self.samples:
             return None
         with self._blaming_offsets():
-            key, number = self._key(self._stat(), f"names {self._offsets_version}"), 0
+            key, number = self._key(self._stat(), "names"), 0
             data = self.kept.get(key, [number]).get(number)
             if data is None:
                 data = self._fetch_names()
@@ -96,11 +101,17 @@ class RangedShard:
         size = stat.size or 0
         spare_bytes = int(_SPARE_ROWS * size * len(span) / self.samples)
         starts, checks = self.rows.bounds(self.place, span, spare_bytes, self.storage)
-        if span.stop == self.samples:  # so that a sample that was appended later is noticed
+        # The ranges cover the whole tar, so that a sample that was added at either end is noticed.
+        if span.start == 0:
+            starts[0] = 0
+        if span.stop == self.samples:
             starts[-1] = size
         if not all(start < end for start, end in itertools.pairwise(starts)):
             raise Mismatch("they are out of order, or lie past its end")
-        return samples_in(self._fetch(stat, starts[0], starts[-1]), Bounds(starts, checks))
+        stop = starts[-1]
+        if checks is None and stop < size:
+            stop = min(stop + NEXT_HEADER_BYTES, size)
+        return samples_in(self._fetch(stat, starts[0], stop), Bounds(starts, checks))
 
     def _fetch_names(self) -> bytes:
         end_row = self.place.start + ROW.itemsize * self.samples
@@ -119,12 +130,9 @@ class RangedShard:
             raise Mismatch(f"it has {stat.size or 0:,} bytes, and had {self.declared_size:,}")
         return stat
 
-    @property
-    def _offsets_version(self) -> str:
-        return f"{self.place.start} {self.storage.stat(self.place.url).version}"
-
     def _key(self, stat: Stat, kind: str = "samples") -> str:
-        return digest(f"{kind}\0{unsigned(self.url)}\0{stat.version}\0{self.samples}")
+        versions = f"{stat.version}\0{self.offsets_version}"
+        return digest(f"{kind}\0{unsigned(self.url)}\0{versions}\0{self.samples}")
 
     @contextlib.contextmanager
     def _blaming_offsets(self) -> Iterator[None]:

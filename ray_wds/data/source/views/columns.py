@@ -71,7 +71,10 @@ class ShardColumns(contextlib.ExitStack):
     def versions(self, in_table: bool) -> tuple[str, str]:
         """Return what a result was computed from. One from the table asks nothing of the tar."""
         table = digest(self.table.version)[:16] if self.table else ""
-        return table, "" if in_table else digest(self._storage.stat(self.url).version)[:16]
+        if in_table:
+            return table, ""
+        offsets = self._ranged.offsets_version if self._ranged else ""
+        return table, digest(f"{self._storage.stat(self.url).version}\0{offsets}")[:16]
 
     def table_has(self, columns: Sequence[Column]) -> bool:
         names = self.table.names if self.table else []

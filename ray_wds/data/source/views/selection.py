@@ -31,7 +31,7 @@ class Selection(NamedTuple):
     found: tuple[str, ...] = ()  # the columns that were asked for, by whether any row had them
     missing: tuple[str, ...] = ()
     splits: int = 0  # that it has been through
-    versions: tuple[str, str] = ("", "")  # of the table, and of the tar if that was read
+    versions: tuple[str, str] = ("", "")  # of the table, and of the tar and its offsets if read
 
     @classmethod
     def whole(cls, rows: int, in_table: bool = False) -> "Selection":
