@@ -6,19 +6,16 @@ checkpoints. They are found in the trial's folder, and reported again.
 
 import json
 import logging
-import os
-from collections.abc import Callable
+import tempfile
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import ray.train
 import torch
 
 from ray_wds.launch.tune_session import current_session
-from ray_wds.training import checkpoint
 from ray_wds.training.checkpoint import FILE_NAME, CheckpointFile
-from ray_wds.training.checkpointer import Checkpointer, Snapshot
+from ray_wds.training.checkpointer import Checkpointer
 from ray_wds.training.config_record import plain_values
 from ray_wds.training.errors import DamagedCheckpoint
 from ray_wds.training.host import Host, Result
@@ -46,7 +43,7 @@ def open_trial(
 
 @dataclass
 class TrialHost(Host):
-    """Reports to Tune, which copies the checkpoint, and may answer by raising `SystemExit`."""
+    """Reports to Tune, which copies what the folder holds, and may answer with `SystemExit`."""
 
     best_metric: str | None = None
     ranks_trials = True
@@ -74,10 +71,10 @@ class TrialHost(Host):
 
 
 class TrialCheckpointer(Checkpointer):
-    """Tune stores a trial's checkpoints, and picks the one to resume.
+    """Stores each checkpoint in the folder that Tune will give it. Tune picks the one to resume.
 
-    The exception is an unvalidated checkpoint on SIGTERM. It goes straight into the trial's
-    folder, since Tune takes no report without a score and may be ending too.
+    An unvalidated checkpoint on SIGTERM gets another name and no report, since Tune takes none
+    without a score and may be ending too.
     """
 
     _unreported: StoragePath | None = None  # an earlier SIGTERM's checkpoint; on rank 0
@@ -86,37 +83,34 @@ class TrialCheckpointer(Checkpointer):
         start = self._unreported or current_session().checkpoint
         return None if start is None else self.read(start)
 
-    def commit(self, snapshot: Snapshot) -> None:
-        result = snapshot.result
-        if result.preempted and not result.scored:
-            name = checkpoint_name(current_session().next_checkpoint_number, False, _TUNE_DIGITS)
-            self._group.from_first(lambda: self._store(snapshot, name))
-            if self._unreported == self.folder / name:
-                return
-        elif not self._group.is_first:
-            self._host.report(result, None)
-        else:
-            try:
-                self._hand_to_tune(partial(checkpoint.write, snapshot.content), result)
-            except SystemExit:  # Tune has stored the checkpoint, and stops or pauses the trial.
-                self._remove_unreported()
-                raise
-        self._remove_unreported()
-
     def report_forgotten(self, config: TrainConfig) -> None:
         """Report again the checkpoints that Tune has forgotten, so that it ranks them."""
         for name, result in self._group.from_first(lambda: self._find_forgotten(config)):
-            if not self._group.is_first:
-                self._host.report(result, None)
-                continue
-            self._hand_to_tune((self.folder / name / FILE_NAME).download, result)
-            if StoragePath.at(current_session().checkpoint).name != name:  # Tune leaves no gaps.
-                (self.folder / name).remove()
+            self._hand_to_tune(name, result)
 
-    def _hand_to_tune(self, write: Callable[[str], None], result: Result) -> None:
-        with self._staged(write) as file:
-            self._keep_if_best(file, result)
-            self._host.report(result, StoragePath.at(os.path.dirname(file)))
+    def _name_for(self, result: Result) -> str:
+        return _next_name(is_for_tune=result.scored or not result.preempted)
+
+    def _report(self, name: str, result: Result) -> None:
+        try:
+            if not _is_unreported(self.folder / name):
+                self._hand_to_tune(name, result)
+        finally:  # Tune may have stopped or paused the trial, once it had the checkpoint.
+            if self._unreported != self.folder / name:
+                self._remove_unreported()
+
+    def _hand_to_tune(self, name: str, result: Result) -> None:
+        """Tune copies nothing if the file is in its place. It leaves no gaps between numbers."""
+        if not self._group.is_first:
+            self._host.report(result, None)
+            return
+        is_in_place = name == _next_name(is_for_tune=True)
+        with tempfile.TemporaryDirectory(dir=self.scratch) as handed:
+            if not is_in_place:
+                (self.folder / name / FILE_NAME).download(f"{handed}/{FILE_NAME}")
+            self._host.report(result, StoragePath.at(handed))
+        if not is_in_place:
+            (self.folder / name).remove()
 
     def _remove_unreported(self) -> None:
         if self._unreported is not None:
@@ -137,7 +131,7 @@ class TrialCheckpointer(Checkpointer):
         for folder in found:
             try:
                 sound.append((folder, _result_in(self.read(folder).parts())))
-            except DamagedCheckpoint:  # Tune's copy is not atomic, so a kill can leave half a file.
+            except DamagedCheckpoint:  # Where Tune made the copy, a kill can have left half a file.
                 log.warning("%s is incomplete, and is passed over.", folder)
         if sound and _is_unreported(sound[-1][0]):
             self._unreported = sound[-1][0]
@@ -186,6 +180,10 @@ def _numbers_in(config: TrainConfig) -> dict[str, float]:
     """Return the settings that PBT can change. Locations are left out, since data may move."""
     values = plain_values(config)
     return {key: values[key] for key in config.to_dict() if isinstance(values[key], int | float)}
+
+
+def _next_name(is_for_tune: bool) -> str:
+    return checkpoint_name(current_session().next_checkpoint_number, is_for_tune, _TUNE_DIGITS)
 
 
 def _is_unreported(folder: StoragePath) -> bool:

@@ -41,6 +41,7 @@ from ray_wds.storage.store import (
 _PART_BYTES = 32 << 20
 _MOST_PARTS = 10_000
 _PARTS_AT_ONCE = 4
+_COPIED_PART_BYTES = 1 << 30
 _LEAST_UPLOAD_TIMEOUT_S = 60  # a store may take a while to answer for a large object
 _LOGIN = re.compile(r"([^/@:]*(?::[^@]*)?)@(.*)")
 _EXPIRED = ("ExpiredToken", "TokenRefreshRequired", "InvalidAuthenticationInfo")
@@ -73,6 +74,8 @@ class Bucket(HttpStore):
 
     has_replicas = False
     OPTIONS: tuple[str, ...] = ()
+    COPY_SOURCE = ""  # the header that asks for a copy, if the store makes one whole or not at all
+    LARGEST_COPY = math.inf  # bytes in one request
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
@@ -218,6 +221,26 @@ class Bucket(HttpStore):
                 self.call("DELETE", upload)
             raise
 
+    def copy_from(self, source: "Bucket") -> None:
+        if not self.COPY_SOURCE:
+            return super().copy_from(source)
+        size = source.stat().size or 0
+        origin = {self.COPY_SOURCE: quote(f"/{source.bucket}/{source.key}")}
+
+        def copy_parts(query_for: Callable[[int], Query]) -> "list[str]":
+            etags = []
+            for number, start in enumerate(range(0, size, _COPIED_PART_BYTES)):
+                span = f"bytes={start}-{min(start + _COPIED_PART_BYTES, size) - 1}"
+                headers = origin | {f"{self.COPY_SOURCE}-range": span}
+                answer = self.call_for_xml("PUT", query_for(number), b"", headers=headers)
+                etags.append(answer.findtext("{*}ETag", ""))
+            return etags
+
+        if size > self.LARGEST_COPY:
+            self.write_in_parts(copy_parts, size, lambda call: call())
+        else:
+            self.call_for_xml("PUT", body=b"", headers=origin)
+
     def delete(self) -> None:
         with self.request("DELETE", {}) as response:
             if response.status >= 300 and response.status != 404:
@@ -229,9 +252,10 @@ class Bucket(HttpStore):
         query: Query | None = None,
         body: bytes | None = None,
         of_bucket: bool = False,
+        headers: Headers | None = None,
     ) -> tuple[Any, bytes]:
         """Make a request that must succeed, and return its answer's headers and body."""
-        with self.request(method, {}, query, body, of_bucket) as response:
+        with self.request(method, headers or {}, query, body, of_bucket) as response:
             if response.status >= 300:
                 raise self.refusal(response)
             return response.headers, response.read()
@@ -268,6 +292,7 @@ class S3(Bucket):
     """Through botocore's credentials, profiles and endpoints. Without any it does not sign."""
 
     OPTIONS = ("endpoint_override", "scheme", "region", "profile", "request_payer", _VIRTUAL)
+    COPY_SOURCE, LARGEST_COPY = "x-amz-copy-source", 5e9
 
     def connect(self, region: str | None) -> Client:
         import botocore.session
@@ -312,7 +337,8 @@ class S3(Bucket):
         def sign(method: str, url: str, headers: Headers, body: bytes | None) -> str:
             if url.startswith(f"{host}?"):  # an empty path is sent as a slash, and is signed so
                 url = url.replace("?", "/?", 1)
-            own = {"x-amz-request-payer": payer} if payer else {}
+            own = {name: value for name, value in headers.items() if name.startswith("x-amz-")}
+            own |= {"x-amz-request-payer": payer} if payer else {}
             if credentials is not None:
                 signed = AWSRequest(method, url, own, body)
                 S3SigV4Auth(credentials.get_frozen_credentials(), "s3", region).add_auth(signed)
@@ -333,6 +359,7 @@ class GoogleStorage(Bucket):
         *("endpoint_override", "scheme", "user_project"),
         *("project_id", "location", "retry_limit_seconds"),
     )
+    COPY_SOURCE = "x-goog-copy-source"
 
     def connect(self, region: str | None) -> Client:
         import google.auth

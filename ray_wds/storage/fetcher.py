@@ -257,6 +257,13 @@ class Fetcher:
         except PermanentError as error:
             raise ShardError(f"Cannot write {redact(url)}: {error}.") from None
 
+    def copy(self, source: str, url: str) -> None:
+        """Have a store copy one of its files. There is one attempt, since writing can serve too."""
+        try:
+            self._store(url).copy_from(self._store(source))
+        except (PermanentError, TransientError) as error:
+            raise ShardError(f"Cannot copy to {redact(url)}: {error}.") from None
+
     def check_writable(self, url: str) -> None:
         """Find that out before the work for it, which may take hours."""
         path, query = split_query(url)

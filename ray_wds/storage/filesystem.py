@@ -100,6 +100,11 @@ class StoreHandler(pafs.FileSystemHandler):
             self.download(source, copy.name)
             self.upload(copy.name, target)
 
+    def copy_in_store(self, source: str, target: str) -> None:
+        """Copy a file without passing it through this machine, which only some stores can."""
+        with self._using(target) as (fetcher, url):
+            fetcher.copy(self.root + source + self.query, url)
+
     def move(self, source: str, target: str) -> None:
         self.copy_file(source, target)
         self.delete_file(source)

@@ -112,6 +112,10 @@ class Store(ABC):
         """Store a file's content, whole or not at all. Each request goes through `retry`."""
         raise PermanentError("this kind of location cannot be written to")
 
+    def copy_from(self, source: Any) -> None:
+        """Take the content of another object of this store, whole or not at all."""
+        raise PermanentError("this kind of location cannot copy")
+
     def delete(self) -> None:
         """Remove the object, if there is one."""
         raise PermanentError("this kind of location cannot be written to")

@@ -1,34 +1,40 @@
-"""Saves a run's state in two moves, a snapshot and a commit, and finds the latest and the best."""
+"""Saves a run's state in the background, and finds the latest and the best checkpoint."""
 
 import contextlib
 import logging
 import tempfile
+import threading
+from collections import defaultdict
 from collections.abc import Callable, Iterator
-from functools import partial
+from concurrent import futures
 from typing import Any, NamedTuple, TypeVar
+
+import torch
 
 from ray_wds.base.errors import ConfigError
 from ray_wds.base.tensors import map_tensors
-from ray_wds.training import checkpoint
+from ray_wds.training import checkpoint, sharding
 from ray_wds.training.checkpoint import BEST_FOLDER, FILE_NAME, CheckpointFile, Part
 from ray_wds.training.errors import CheckpointError
 from ray_wds.training.group import Group
 from ray_wds.training.host import Host, Result
 from ray_wds.training.storage_path import StoragePath, checkpoint_name
-from ray_wds.training.strategy import Strategy
 
 log = logging.getLogger(__name__)
 
 P = TypeVar("P", bound=Part)
+Content = dict[str, dict[str, Any]]  # each part's state, by its name
+_SHARDED_PARTS = ("model", "optimizer", "ema")
 
 
 class RunState:
     """The named parts of a run, and the checkpoint that it resumes from, if any."""
 
-    def __init__(self, file: CheckpointFile | None, strategy: Strategy) -> None:
+    def __init__(self, file: CheckpointFile | None, group: Group, is_sharded: bool) -> None:
         self._origin = file.origin if file else None
         self._saved = file.parts() if file else None
-        self._strategy = strategy
+        self._group, self._is_sharded = group, is_sharded
+        self._copier = Copier(keeps=group.is_first)
         self._parts: dict[str, Part] = {}
         self._optional: set[str] = set()
 
@@ -44,7 +50,7 @@ class RunState:
             return part
         state = self._saved.pop(name, {}) if optional else self.take_saved(name)
         try:
-            self._strategy.load_whole_state(part, state)
+            part.load_state_dict(state)
         except CheckpointError as error:
             raise CheckpointError(f"Cannot resume from {self._origin}: {error}.") from None
         except ConfigError as error:
@@ -67,23 +73,75 @@ class RunState:
         if self._saved is not None:
             self._saved.clear()
 
-    def whole(self) -> dict[str, dict[str, Any]]:
-        """Return each part's whole state on rank 0. Every rank must call this."""
-        states = {name: self._strategy.whole_state(part) for name, part in self._parts.items()}
+    def snapshot(self, record: Content) -> Content:
+        """Return a copy of each part's whole state on rank 0. Every rank must call this.
+
+        `record` holds further entries, which nothing restores. The next snapshot reuses the memory.
+        """
+        parts, copier = self._parts, self._copier
+        with copier.copying():
+            shared = [name for name in _SHARDED_PARTS if self._is_sharded and name in parts]
+            states = {name: copier.copy(parts[name].state_dict()) for name in shared}
+            with self._group.sharing_first_error():
+                rest = [name for name in parts if self._group.is_first and name not in shared]
+                states |= {name: copier.copy(parts[name].state_dict()) for name in rest}
+            states |= copier.copy(record)
         return {name: each for name, each in states.items() if each or name not in self._optional}
 
 
-class Snapshot(NamedTuple):
-    """A checkpoint that is not yet stored, and what is to be reported with it."""
+class Copier:
+    """Copies states to the CPU, into the last snapshot's memory: new pages cost more than a copy.
 
-    content: dict[str, dict[str, Any]]  # on the CPU, so that the file loads on any machine
+    Args:
+        keeps: False on the ranks that only help to gather sharded tensors.
+    """
+
+    def __init__(self, keeps: bool) -> None:
+        self._keeps = keeps
+        self._spare: defaultdict[Any, list[torch.Tensor]] = defaultdict(list)
+        self._copied: dict[Any, tuple[torch.Tensor, torch.Tensor]] = {}  # tied weights once
+
+    @contextlib.contextmanager
+    def copying(self) -> Iterator[None]:
+        yield
+        self._spare.clear()
+        for _, copy in self._copied.values():
+            self._spare[copy.shape, copy.dtype].append(copy)
+        self._copied.clear()
+
+    def copy(self, state: dict[str, Any]) -> dict[str, Any]:
+        copied = map_tensors(self._copy, state)
+        if hasattr(state, "_metadata"):  # the versions of a model's layers
+            vars(copied).update(vars(state))
+        return copied
+
+    def _copy(self, tensor: torch.Tensor) -> torch.Tensor | None:
+        own, whole = sharding.local(tensor), sharding.whole(tensor).detach()
+        if not self._keeps:
+            return None
+        if type(whole) is not torch.Tensor or whole.layout != torch.strided or whole.is_quantized:
+            return whole.to("cpu", copy=True)
+        place = own.data_ptr(), own.stride(), whole.shape, whole.dtype
+        if place not in self._copied:
+            spare = self._spare[whole.shape, whole.dtype]
+            memory = spare.pop() if spare else torch.empty(whole.shape, dtype=whole.dtype)
+            self._copied[place] = own, memory.copy_(whole)  # `own` keeps its address from reuse
+        return self._copied[place][1]
+
+
+class _Pending(NamedTuple):
+    """A checkpoint that has not been reported."""
+
+    name: str
     result: Result
+    stored: futures.Future[None]  # which only rank 0's thread resolves
 
 
 class Checkpointer:
-    """Keeps a run's checkpoints in its folder, and has the host report each once it is there.
+    """Keeps a run's checkpoints in its folder, and has the host report each once it is whole.
 
-    Every rank calls `snapshot` and `commit`, and gets rank 0's errors. Only rank 0 calls the rest.
+    Every rank calls `begin` and `finish` at the same steps, and gets rank 0's errors. Between the
+    two, a thread of rank 0 stores the checkpoint. Only rank 0 reads.
 
     Args:
         scratch: A temporary folder, in which a file is written before it is moved or uploaded.
@@ -92,6 +150,16 @@ class Checkpointer:
     def __init__(self, folder: StoragePath, host: Host, scratch: str) -> None:
         self.folder, self.scratch = folder, scratch
         self._host, self._group = host, Group(host.device)
+        self._pending: _Pending | None = None
+
+    @property
+    def is_pending(self) -> bool:
+        return self._pending is not None
+
+    @property
+    def can_finish(self) -> bool:
+        """Whether `finish` has something to report or raise, at once. Only rank 0 knows."""
+        return self._pending is not None and self._pending.stored.done()
 
     def check_writable(self) -> None:
         self.folder.check_writable()
@@ -104,46 +172,53 @@ class Checkpointer:
         """Return the checkpoint at a location, or a run folder's latest."""
         return StoragePath.at(location).read_checkpoint(self.scratch)
 
-    def snapshot(self, state: RunState, record: dict[str, Any], result: Result) -> Snapshot:
-        """Collect the parts' states, and further entries that are only a record.
+    def begin(self, snapshot: Content, result: Result, first: Callable[[], None]) -> None:
+        """Start to store a snapshot, whole or not at all. The thread calls `first` before that."""
+        name, _, stored = self._pending = _Pending(self._name_for(result), result, futures.Future())
 
-        Tensors that are on the CPU already are not copied, so commit it before the next step.
-        """
-        with self._group.sharing_first_error():
-            content = state.whole() | record
-        for part in content.values():
-            for name, value in part.items():  # in place, which keeps a model's version marks
-                part[name] = map_tensors(lambda tensor: tensor.cpu(), value)
-        return Snapshot(content, result)
+        def store() -> None:
+            try:
+                first()
+                self._store(snapshot, name, result)
+                stored.set_result(None)
+            except BaseException as error:
+                stored.set_exception(error)
 
-    def commit(self, snapshot: Snapshot) -> None:
-        """Store a snapshot whole or not at all, and then report it."""
-        result = snapshot.result
-        name = checkpoint_name(result.metrics["step"], result.scored)
-        self._group.from_first(lambda: self._store(snapshot, name))
+        if self._group.is_first:
+            threading.Thread(target=store, name="ray_wds-checkpoint", daemon=True).start()
+
+    def finish(self) -> None:
+        """Wait for the checkpoint that is pending, if any, and report it."""
+        pending, self._pending = self._pending, None
+        if pending is not None:
+            self._group.from_first(pending.stored.result)
+            self._report(pending.name, pending.result)
+
+    def close(self) -> None:
+        """After a failure, let a pending checkpoint arrive. Other ranks may be gone by now."""
+        if self._pending is not None and self._group.is_first:
+            futures.wait([self._pending.stored])
+
+    def _name_for(self, result: Result) -> str:
+        return checkpoint_name(result.metrics["step"], result.scored)
+
+    def _report(self, name: str, result: Result) -> None:
         self._host.report(result, self.folder / name if self._group.is_first else None)
 
-    def _store(self, snapshot: Snapshot, name: str) -> None:
-        with self._staged(partial(checkpoint.write, snapshot.content)) as file:
-            self._publish(file, name, snapshot.result)
-
-    def _publish(self, file: str, name: str, result: Result) -> None:
-        self._keep_if_best(file, result)
-        self.folder.publish(file, name)
-
-    def _keep_if_best(self, file: str, result: Result) -> None:
-        """Copy it where no pruning reaches. This comes first, so that a kill cannot lose it."""
-        if result.is_best:
-            self.folder.publish(file, BEST_FOLDER, may_move=False)
-
-    @contextlib.contextmanager
-    def _staged(self, write: Callable[[str], None]) -> Iterator[str]:
-        """Have a checkpoint file written into a temporary folder of its own, and yield its path."""
+    def _store(self, snapshot: Content, name: str, result: Result) -> None:
         with contextlib.ExitStack() as stack:
             with StoragePath.at(self.scratch).as_checkpoint_error("write to"):
-                folder = stack.enter_context(tempfile.TemporaryDirectory(dir=self.scratch))
-                write(f"{folder}/{FILE_NAME}")
-            yield f"{folder}/{FILE_NAME}"
+                staging = stack.enter_context(tempfile.TemporaryDirectory(dir=self.scratch))
+                checkpoint.write(snapshot, f"{staging}/{FILE_NAME}")
+            self._publish(f"{staging}/{FILE_NAME}", name, result)
+
+    def _publish(self, file: str, name: str, result: Result) -> None:
+        """The best also goes where no pruning reaches, and first, so that a kill cannot lose it."""
+        if result.is_best:
+            best = self.folder.publish(file, BEST_FOLDER, may_move=False)
+            if (best / FILE_NAME).copy_in_store(self.folder / name / FILE_NAME):
+                return
+        self.folder.publish(file, name)
 
 
 def read_best(location: Any) -> CheckpointFile:

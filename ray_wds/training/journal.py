@@ -52,7 +52,7 @@ class Journal:
                     self._trackers.start(config.trackers, run, plain_values(config))
                 yield
         finally:
-            self._upload()
+            self.upload()
 
     def record(self, metrics: Metrics, say: bool) -> None:
         self._trackers.log(metrics)
@@ -64,9 +64,14 @@ class Journal:
             )
 
     def flush(self) -> None:
-        """Bring what was recorded into the run's folder, before a checkpoint gets ahead of it."""
         self._trackers.flush_files()
-        self._upload()
+
+    def upload(self) -> None:
+        """Bring what was flushed into the run's folder, before a checkpoint gets ahead of it."""
+        try:
+            self._folder.upload_changed(self._to_upload, self._uploaded)
+        except (CheckpointError, OSError) as error:
+            log.warning("The logs were not copied, and training goes on: %s", error)
 
     def tell_progress(self, share: float, epoch: int, detail: str) -> None:
         """For a progress bar. `epoch` counts from 0."""
@@ -105,12 +110,6 @@ class Journal:
             if not self._folder.is_local and earlier_metrics.is_file():
                 Path(local, "metrics.jsonl").write_bytes(earlier_metrics.read())
         return local
-
-    def _upload(self) -> None:
-        try:
-            self._folder.upload_changed(self._to_upload, self._uploaded)
-        except (CheckpointError, OSError) as error:
-            log.warning("The logs were not copied, and training goes on: %s", error)
 
 
 def is_score(name: str) -> bool:

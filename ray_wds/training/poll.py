@@ -14,6 +14,7 @@ PERIOD_S = 1.0
 # Steps may turn slower, and SIGTERM must still be noticed in time.
 _LONGEST_STRIDE = 500
 _FASTEST_GROWTH = 4
+_HURRIED_POLLS = 10  # in a period
 
 
 class Flags(NamedTuple):
@@ -23,6 +24,7 @@ class Flags(NamedTuple):
     stop: bool = False  # a callback ends the run
     checkpoint: bool = False
     log: bool = False
+    stored: bool = False  # the checkpoint in the background has arrived, or failed
 
 
 class Poll:
@@ -32,15 +34,17 @@ class Poll:
         self._group, self._period_s = group, period_s
         self._stride, self._steps, self._since = 1, 0, time.monotonic()
 
-    def tick(self) -> bool:
+    def tick(self, hurry: bool = False) -> bool:
         """Count a step, and tell whether to `agree` now. A lone rank heeds SIGTERM at once."""
         self._steps += 1
+        if hurry and self._steps % max(1, self._stride // _HURRIED_POLLS) == 0:
+            return True
         return self._steps >= self._stride or (self._group.size == 1 and sigterm.received())
 
-    def agree(self, *, stop: bool = False, checkpoint: bool = False, log: bool = False) -> Flags:
+    def agree(self, **wishes: bool) -> Flags:
         """Return the flags of all ranks. They may also call this between ticks, if all do."""
         now = time.monotonic()
-        own = Flags(sigterm.received(), stop, checkpoint, log)
+        own = Flags(sigterm.received(), **wishes)
         *flags, seconds = self._group.maxima([*own, now - self._since])
         if self._steps >= self._stride:
             fitting = int(self._steps * self._period_s / max(seconds, 1e-6))

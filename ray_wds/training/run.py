@@ -10,7 +10,7 @@ from typing import Any
 
 from torch import nn
 
-from ray_wds.base.errors import ConfigError, listed, printable, tidy
+from ray_wds.base.errors import ConfigError, listed, printable, tidy, unknown
 from ray_wds.training import assembly, loaders
 from ray_wds.training.callbacks import Callbacks, RunView
 from ray_wds.training.checkpoint import CheckpointFile, Weights, fitted_weights
@@ -89,7 +89,7 @@ class Run:
         elif file is None and config.init_from:
             first = loaded_once(group, lambda: checkpointer.read(config.init_from))
         strategy = assembly.new_strategy(config, group)
-        self.state = state = RunState(file, strategy)
+        self.state = state = RunState(file, group, strategy.is_sharded)
         saved_best = file.parts().get("best", {}) if file else {}
         best = assembly.new_best(config, saved_best)
 
@@ -119,9 +119,9 @@ class Run:
         model, loss = learner.model, learner.objective.loss
         weights = state.add("model", Weights(model))
         if first is not None:
-            strategy.load_whole_state(weights, fitted_weights(model, first.weights(), first.origin))
+            weights.load_state_dict(fitted_weights(model, first.weights(), first.origin))
             with contextlib.suppress(CheckpointError):  # a loss for other classes starts fresh
-                strategy.load_whole_state(loss, first.loss_weights())
+                loss.load_state_dict(first.loss_weights())
         state.add("loss", loss, optional=True)
         state.add("optimizer", learner.optimizer)
         state.add("scaler", learner.scaler)
@@ -166,17 +166,20 @@ class Run:
         data = self._about_data | record_of(self._config) | {"normalising": self._normalising}
         return {"metrics": self.metrics, "config": plain_values(self._config), "data": data}
 
-    def check(self) -> None:
-        """Raise if the run cannot be doing what was meant. This step has a checkpoint by then."""
-        self.best.check_reported(self.metrics)
-        unfrozen = self.learner.unfrozen()
+    def mistake(self) -> ConfigError | None:
+        """Return why the run cannot be doing what was meant, to raise once this step is stored."""
+        if self.best.metric not in (None, *self.metrics):
+            error = unknown("best_metric", self.best.metric, self.metrics)
+            return ConfigError(f"{error} This step has a checkpoint, so correct it and run again.")
+        unfrozen = self._group.from_first(self.learner.unfrozen)
         if unfrozen:
-            raise ConfigError(
+            return ConfigError(
                 f"{listed(unfrozen)} now require gradients, but neither the optimizer nor DDP has "
                 "them. To train more layers, start another run with init_from."
             )
         if self.loader.batch_info.is_last and math.isnan(self.metrics["train_loss"]):
             log.warning("Nothing counted in this epoch: all targets were ignored or skipped.")
+        return None
 
     def close(self) -> None:
         self.loader.close()

@@ -166,6 +166,18 @@ class StoragePath:
             self.store(file, target / FILE_NAME, may_move)
         return target
 
+    def copy_in_store(self, target: "StoragePath") -> bool:
+        """Have an object store copy this file by itself, and tell whether it did."""
+        if not self.is_object_store:
+            return False
+        try:
+            (self._handler.copy_in_store if self._handler else self.filesystem.copy_file)(
+                self.path, target.path
+            )
+        except OSError:  # It cannot copy, or this run may only write.
+            return False
+        return True
+
     def upload_changed(self, local: str, uploaded: dict[Path, tuple[int, int]]) -> None:
         """Copy the new and changed files under `local` to this folder.
 

@@ -13,7 +13,6 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.parallel import DistributedDataParallel
 
 from ray_wds.base.errors import ConfigError
-from ray_wds.training.checkpoint import Part
 from ray_wds.training.group import Group
 
 log = logging.getLogger(__name__)
@@ -23,6 +22,8 @@ _AS_IS = contextlib.nullcontext()
 
 class Strategy(ABC):
     """Spreads a model over the ranks. Every rank calls each method, in the same order."""
+
+    is_sharded = False  # whether each rank holds only a part, so that none can compute alone
 
     @abstractmethod
     def prepare(self, model: nn.Module) -> nn.Module:
@@ -42,14 +43,6 @@ class Strategy(ABC):
     @abstractmethod
     def clip(self, parameters: list[nn.Parameter], max_norm: float) -> None:
         """Limit the norm of the whole gradient."""
-
-    @abstractmethod
-    def whole_state(self, part: Part) -> dict[str, Any]:
-        """Return a part's state as one process would hold it. Only rank 0's is used."""
-
-    @abstractmethod
-    def load_whole_state(self, part: Part, state: dict[str, Any]) -> None:
-        """Restore a part from such a state, which any strategy may have given."""
 
 
 class DataParallel(Strategy):
@@ -85,12 +78,6 @@ class DataParallel(Strategy):
 
     def clip(self, parameters: list[nn.Parameter], max_norm: float) -> None:
         nn.utils.clip_grad_norm_(parameters, max_norm)
-
-    def whole_state(self, part: Part) -> dict[str, Any]:
-        return part.state_dict() if self._group.is_first else {}
-
-    def load_whole_state(self, part: Part, state: dict[str, Any]) -> None:
-        part.load_state_dict(state)
 
 
 def with_sync_batch_norm(model: nn.Module) -> nn.Module:

@@ -42,7 +42,7 @@ class Trainer:
         self.group.from_first(self.checkpointer.check_writable)
         with contextlib.closing(run):
             self._exit_if_preempted()
-            with self.journal.tracking(progress):
+            with self.journal.tracking(progress), contextlib.closing(self.checkpointer):
                 # A run that has finished gets here only if the host lacks a validated result.
                 if self.finished or progress.owes_validation:
                     self._save(validate=True)
@@ -57,7 +57,8 @@ class Trainer:
         for micro_batches in run.meter.timed(run.loader):
             self._step(micro_batches)
             run.callbacks.after_step(progress.step, run.metrics)
-            flags = self._poll() if self.poll.tick() or run.callbacks.need_poll else _NO_FLAGS
+            is_due = self.poll.tick(hurry=self.checkpointer.is_pending) or run.callbacks.need_poll
+            flags = self._poll() if is_due else _NO_FLAGS
             progress.was_stopped = flags.stop
             is_end = run.loader.batch_info.is_last or self.finished
             if is_end or self._is_every(config.val_every_steps):
@@ -100,20 +101,26 @@ class Trainer:
         now, is_first = time.monotonic(), self.group.is_first
         is_warned = is_first and self.host.preemption_is_near()
         is_log_due = is_first and now - self._logged_at >= self.config.log_every_s
+        is_stored = self.checkpointer.can_finish
+        is_free = is_first and (is_stored or not self.checkpointer.is_pending)
         flags = self.poll.agree(
             stop=self.run.callbacks.want_to_stop,
-            checkpoint=is_warned or (is_first and now - self._saved_at >= self._save_every_s),
+            checkpoint=is_warned or (is_free and now - self._saved_at >= self._save_every_s),
             log=is_log_due or not self.run.meter.tally.is_finite(),
+            stored=is_stored,
         )
+        if flags.stored:
+            self.checkpointer.finish()
         if flags.log:
             self._logged_at = now
         self._tell_progress(self.run.loader.epoch, f"step {self.progress.step:,}")
         return flags
 
     def _save(self, validate: bool, preempted: bool = False) -> None:
-        """Commit a checkpoint with its metrics, and end the run there after a SIGTERM."""
-        run, progress = self.run, self.progress
+        """Begin a checkpoint with its metrics, and end the run there after a SIGTERM."""
+        run, progress, checkpointer = self.run, self.progress, self.checkpointer
         metrics = self._gather_metrics()
+        checkpointer.finish()
         if not run.learner.is_finite():
             raise self._diverged("The weights are")
         needs_score = validate or (self.host.ranks_trials and progress.needs_early_validation)
@@ -132,10 +139,14 @@ class Trainer:
             is_best=run.best.step == progress.step,
             preempted=preempted,
         )
-        self.checkpointer.commit(self.checkpointer.snapshot(run.state, run.record(), result))
+        checkpointer.begin(run.state.snapshot(run.record()), result, first=self.journal.upload)
+        mistake = run.mistake() if validate and not preempted else None
+        # A scheduler may stop or pause a trial when it hears of a validation.
+        if self.finished or mistake or (validate and self.host.ranks_trials):
+            checkpointer.finish()
         self._exit_if_preempted()
-        if validate:
-            run.check()
+        if mistake:
+            raise mistake
         self._saved_at = time.monotonic()
         run.meter.restart_clock()
 
@@ -164,12 +175,14 @@ class Trainer:
     def _exit_if_preempted(self) -> None:
         """Raise on all ranks if any has had a SIGTERM. Call it only with nothing left to save."""
         if self.poll.agree().preempted:
+            self.checkpointer.finish()
             raise Preempted(self.progress.step)
 
     def _gather_metrics(self) -> Metrics:
         progress, loader, meter = self.progress, self.run.loader, self.run.meter
         running = meter.gather()
         if not meter.is_finite:
+            self.checkpointer.finish()
             raise self._diverged("The training loss is")
         # With groups, the schedule counts those and not their samples.
         seen = meter.drawn if loader.source.shard_list.is_grouped else progress.samples_seen

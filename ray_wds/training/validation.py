@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from ray_wds.base.errors import ConfigError, unknown
+from ray_wds.base.errors import ConfigError
 from ray_wds.plan.state import Content
 from ray_wds.training.ema import Ema
 from ray_wds.training.evaluation import AfterStep, Evaluator, Scores
@@ -108,11 +108,6 @@ class Best:
             self.value, self.step, self.waited = value, metrics["step"], 0
         else:
             self.waited += 1
-
-    def check_reported(self, metrics: Mapping[str, Any]) -> None:
-        if self.metric is not None and self.metric not in metrics:
-            error = unknown("best_metric", self.metric, metrics)
-            raise ConfigError(f"{error} This step has a checkpoint, so correct it and run again.")
 
     def state_dict(self) -> dict[str, Any]:
         names = ("metric", "mode", "value", "step", "waited", "data")
