@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from ray_wds.source.mix import Mix
     from ray_wds.source.pack import pack
     from ray_wds.training.errors import CheckpointError
+    from ray_wds.training.exporting import export
     from ray_wds.training.models import build_model
     from ray_wds.training.train_config import TrainConfig
 
@@ -48,6 +49,7 @@ __all__ = [
     "build_model",
     "decode",
     "distributed_checkpoint_dir",
+    "export",
     "is_distributed_trainable",
     "map_shards",
     "pack",
@@ -70,6 +72,7 @@ _HOMES = {
     "build_model": "training.models",
     "decode": "loader.decoding",
     "distributed_checkpoint_dir": "launch.reporting",
+    "export": "training.exporting",
     "is_distributed_trainable": "launch.reporting",
     "map_shards": "launch.mapping",
     "pack": "source.pack",

@@ -42,8 +42,9 @@ def seed_weights(seed: int, device: torch.device) -> None:
     _seed(derive(seed, _WEIGHTS), device)
 
 
-def seed_step(seed: int, step: int, rank: int, device: torch.device) -> None:
-    _seed(derive(seed, _STEPS, step, rank), device)
+def seed_step(seed: int, step: int, rank: int, device: torch.device, part: int = 0) -> None:
+    """A `part` above 0 gives other draws within the same step."""
+    _seed(derive(seed, _STEPS, step, rank, *([part] if part else [])), device)
 
 
 def seed_validation(seed: int, rank: int, device: torch.device) -> None:

@@ -131,7 +131,8 @@ def _flag(key: dataclasses.Field[Any], is_given: bool, default_hints: Mapping[st
 
 
 def _flag_name(word: str) -> str:
-    return word.partition("=")[0].removeprefix("--").replace("-", "_").removeprefix("no_")
+    name = word.partition("=")[0].removeprefix("--").replace("-", "_")
+    return name if name in FIELDS else name.removeprefix("no_")
 
 
 def _spell_out_switches(arguments: list[str], fields: list[dataclasses.Field[Any]]) -> list[str]:

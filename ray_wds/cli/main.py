@@ -19,6 +19,7 @@ COMMANDS = {
     "train": "Train a model from shards, on Ray or under torchrun.",
     "tune": "Sweep training settings with Ray Tune.",
     "predict": "Write a trained model's predictions for shards, and score them.",
+    "export": "Write a trained model as a folder for transformers, timm or peft.",
     "plot": "Draw the curves of a run or a sweep.",
     "pack": "Write shuffled shards from an image folder or a torchvision data set.",
     "map": "Write new shards from a function of each sample, on cores or on Ray.",

@@ -9,7 +9,10 @@ from ray_wds.cli.output import say, table
 from ray_wds.training.config_keys import OF_THE_JOB, PREDICT_KEYS, same_shards
 
 POSITIONALS = {
-    "checkpoint": (str, "A checkpoint, or a run's folder for its best or latest."),
+    "checkpoint": (
+        str,
+        "A checkpoint, or a run's folder for its best or latest; or None, with --model.",
+    ),
     "shards": (tuple[str, ...], "Patterns, globs, folders, URLs or an index."),
 }
 _DEFAULT_HINTS = dict.fromkeys(PREDICT_KEYS - set(OF_THE_JOB), "(default: the checkpoint's)") | {
@@ -23,13 +26,15 @@ def main(arguments: list[str]) -> None:
     )
     file = settings.file_settings(typed)
     options = settings.own_options(settings.PredictOptions, typed, file)
-    file = _for_predicting(file, typed.positionals["shards"])
+    checkpoint, shards = typed.positionals.values()
+    file = _for_predicting(file, shards)
     changes = settings.config_values(typed, file, PREDICT_KEYS)
     find_modules_here()
     from ray_wds.launch.jobs import Prediction
 
     prediction = Prediction(
-        **typed.positionals,
+        checkpoint=None if checkpoint in ("None", "none") else checkpoint,
+        shards=shards,
         output=options.output,
         ema=options.ema,
         trust=options.trust,
@@ -52,9 +57,7 @@ def main(arguments: list[str]) -> None:
 
 def _for_predicting(file: dict[str, settings.Setting], shards: Any) -> dict[str, Any]:
     """Leave out what a file that also serves `train` and `tune` says only about those."""
-    of_training = (
-        settings.searched_keys(file["search"].checked("search")) if "search" in file else []
-    )
+    file, of_training = settings.without_searched(file), []
     if "train_shards" in file:
         of_training.append("global_batch_size")  # It may be for many ranks and passes.
         if "val_shards" not in file or not same_shards(file["val_shards"].value, shards):

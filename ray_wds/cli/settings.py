@@ -198,6 +198,12 @@ def config_values(typed: Typed, file: dict[str, Setting], keys: Collection[str])
     return values | {key: value for key, value in typed.flags.items() if top_key(key) in keys}
 
 
+def without_searched(file: dict[str, Setting]) -> dict[str, Setting]:
+    """Leave out the keys that a file's sweep searches, for which each trial had its own value."""
+    searched = searched_keys(file["search"].checked("search")) if "search" in file else []
+    return {key: each for key, each in file.items() if key not in searched}
+
+
 def searched_keys(words: Iterable[str]) -> list[str]:
     return [_key_of(word) for word in words]
 

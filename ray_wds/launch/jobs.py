@@ -26,7 +26,7 @@ from ray_wds.training.storage_path import StoragePath
 from ray_wds.training.train_config import TrainConfig
 
 _WORST_CLASSES_SHOWN = 10
-_PATH_KEYS = ("cache_dir", "counts")
+_PATH_KEYS = ("cache_dir", "counts", "init_from")
 _WORKER_KEYS = ("num_workers", "num_cpus_per_worker", "use_gpu")
 
 
@@ -81,7 +81,7 @@ class Summary:
 class Prediction:
     """The arguments of `predict`."""
 
-    checkpoint: str
+    checkpoint: str | None
     shards: Any
     output: str
     ema: bool | None
@@ -103,7 +103,7 @@ class Prediction:
                 return self.on_this_rank()
         absolute = dataclasses.replace(  # Ray's workers run in another directory.
             self,
-            checkpoint=keys.as_location("CHECKPOINT", self.checkpoint),
+            checkpoint=self.checkpoint and keys.as_location("CHECKPOINT", self.checkpoint),
             shards=config.train_shards,
             output=keys.as_location("output", self.output),
             changes=self.changes | {k: getattr(config, k) for k in _PATH_KEYS if k in self.changes},

@@ -29,11 +29,12 @@ def predict(
         metrics = predict("runs/my-run", "data/test", output="predictions.parquet")
 
     The columns are `key`, `shard`, `prediction` and `probability` for a classifier or else
-    `output`, and `label` if there are labels. With labels, the validation metrics are returned.
-    It runs wherever `train_loop` does, and all ranks must call it.
+    `output`, which may be text, and `label` if there are labels. With labels, the validation
+    metrics are returned. It runs wherever `train_loop` does, and all ranks must call it.
 
     Args:
         checkpoint: Whatever `resume_from` takes. A run's folder means its best, or else its latest.
+            With None, give `model`, and `pretrained` or `init_from` unless it loads its weights.
         shards: Anything that a `DataSource` takes, or one.
         output: A path or URL, which rank 0 writes. None computes only the metrics.
         ema: Whether to use the averaged weights. By default, if `best_metric` was theirs.
@@ -48,14 +49,14 @@ def predict(
     from ray_wds.training.predictor import Predictor
     from ray_wds.training.storage_path import StoragePath
 
-    location = keys.as_checkpoint("checkpoint", checkpoint)
+    location = None if checkpoint is None else keys.as_checkpoint("checkpoint", checkpoint)
     target = None if output is None else keys.as_location("output", output)
     ema = as_optional_switch("ema", ema)
     use_gpu = as_optional_switch("use_gpu", config_changes.get("use_gpu"))
     enable_progress_logging()
     with preserved_globals(), rank_device(use_gpu) as device:
         group = Group(device)
-        file = loaded_once(group, lambda: read_best(location))
+        file = None if location is None else loaded_once(group, lambda: read_best(location))
         predictor = Predictor(file, shards, config_changes, ema, as_switch("trust", trust), group)
         check_world_size(predictor.config.num_workers)
         if target is None:

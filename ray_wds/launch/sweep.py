@@ -32,8 +32,7 @@ from ray_wds.training import assembly, transforms
 from ray_wds.training.errors import PreemptedError
 from ray_wds.training.preflight import check_metric
 from ray_wds.training.storage_path import StoragePath
-from ray_wds.training.train_config import TrainConfig, changed
-from ray_wds.training.validation import find_metrics, mode_of
+from ray_wds.training.train_config import TrainConfig, changed, takes_pairs
 
 if TYPE_CHECKING:
     from ray_wds.launch.sweep_watcher import Overview
@@ -209,14 +208,14 @@ class Sweep:
 
 
 def default_metric(config: TrainConfig) -> str:
-    return config.best_metric or ("val_acc" if config.compute_loss is None else "val_loss")
+    return config.best_metric or ("val_acc" if takes_pairs(config) else "val_loss")
 
 
 def ranking_mode(config: TrainConfig, metric: str) -> str:
     if metric == config.best_metric:
         return assembly.new_best(config, {}).mode
     way_out = f"Pass --best-metric {metric} with --best-mode min or max."
-    return mode_of(metric, find_metrics(config.metrics), way_out)
+    return assembly.mode_for(config, metric, way_out)
 
 
 def _largest_trial(config: TrainConfig, space: Space) -> TrainConfig:

@@ -13,6 +13,7 @@ from ray_wds.base.values import main_type
 from ray_wds.base.yaml_values import read_value
 from ray_wds.training import assembly
 from ray_wds.training.config_record import holds_secret
+from ray_wds.training.group import Group
 from ray_wds.training.preflight import check_names
 from ray_wds.training.train_config import (
     DICT_KEYS,
@@ -191,10 +192,10 @@ def _first_state(config: TrainConfig, dict_key: str) -> dict[str, torch.Tensor]:
     cpu = torch.device("cpu")
     with preserved_globals():
         if dict_key == "model_args":
-            module = assembly.new_model(config, cpu, fetch_weights=False)
+            module = assembly.new_model(config, cpu, fetch_weights=False, is_loaded=True)
         else:
             torch.manual_seed(0)
-            module = assembly.new_objective(config, cpu).loss.module
+            module = assembly.new_objective(config, Group(cpu)).loss.module
     return {
         name: value
         for name, value in module.state_dict().items()

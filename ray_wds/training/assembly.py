@@ -1,5 +1,6 @@
 """Builds a run's components from its config. Each gets only the keys that it reads."""
 
+import copy
 import logging
 import math
 from collections.abc import Callable
@@ -13,15 +14,26 @@ from ray_wds.base.seeding import seed_weights
 from ray_wds.loader.loader import Loader
 from ray_wds.source.mix import Mix
 from ray_wds.training import transforms
+from ray_wds.training.blocks import blocks_of, recompute_activations
+from ray_wds.training.global_loss import GlobalLearner, GlobalObjective
 from ray_wds.training.group import Group
-from ray_wds.training.learner import Learner, StepOptions, evaluating, start_training
+from ray_wds.training.learner import Learner, StepOptions
 from ray_wds.training.losses import IGNORED_LABEL, Loss
+from ray_wds.training.meta_device import materialise
 from ray_wds.training.models import ModelRecipe
+from ray_wds.training.modes import evaluating, start_training
 from ray_wds.training.named import parameters, resolve
 from ray_wds.training.objective import Objective, OwnObjective, PairObjective, split_pair
 from ray_wds.training.optimizers import LossScaler, LrSchedule, Optimizer, OptimizerRecipe
-from ray_wds.training.strategy import DataParallel, Strategy
-from ray_wds.training.train_config import TrainConfig
+from ray_wds.training.parameter_groups import layer_scales, without_decay
+from ray_wds.training.strategy import Strategy
+from ray_wds.training.train_config import (
+    TrainConfig,
+    own_parts,
+    set_of_metric,
+    takes_pairs,
+    validation_sets,
+)
 from ray_wds.training.validation import Best, find_metrics, mode_of
 
 log = logging.getLogger(__name__)
@@ -34,7 +46,9 @@ def planned_epochs(config: TrainConfig) -> float:
 
 
 def model_recipe(config: TrainConfig) -> ModelRecipe:
-    return ModelRecipe(config.model, config.num_classes, config.pretrained, config.model_args)
+    return ModelRecipe(
+        config.model, config.num_classes, config.pretrained, config.model_args, config.image_size
+    )
 
 
 def optimizer_recipe(config: TrainConfig) -> OptimizerRecipe:
@@ -42,14 +56,33 @@ def optimizer_recipe(config: TrainConfig) -> OptimizerRecipe:
     return OptimizerRecipe(config.optimizer, settings, config.optimizer_args)
 
 
-def new_model(config: TrainConfig, device: torch.device, fetch_weights: bool) -> nn.Module:
-    """Build the model. Published weights are fetched only on request: DDP hands out rank 0's."""
+def new_model(
+    config: TrainConfig,
+    device: torch.device,
+    *,
+    fetch_weights: bool,
+    is_loaded: bool,
+    needs_values: bool = True,
+) -> nn.Module:
+    """Build the model where its factory does, which is the CPU unless it says otherwise.
+
+    Args:
+        fetch_weights: Whether to fetch published weights. In a run, rank 0 hands its own out.
+        is_loaded: Whether a file will give it its weights.
+        needs_values: False if rank 0 will give it every tensor, and it is too large to hold.
+    """
     seed_weights(config.seed, device)
-    return model_recipe(config).build(fetch_weights).to(device)
+    model = model_recipe(config).build(fetch_weights, needs_values)
+    materialise(model, needs_values, is_loaded)
+    return model
 
 
-def new_objective(config: TrainConfig, device: torch.device) -> Objective:
+def new_objective(config: TrainConfig, group: Group) -> Objective:
     options: dict[str, Any] = {"amp": config.amp, "channels_last": config.channels_last}
+    options["is_sharded"], device = config.strategy == "fsdp", group.device
+    if config.encode is not None:
+        loss = Loss("global_loss", config.global_loss, config.loss_args, device)
+        return GlobalObjective(resolve("encode", config.encode), loss, group, **options)
     if config.compute_loss is not None:
         loss = Loss("compute_loss", config.compute_loss, config.loss_args, device)
         return OwnObjective(loss, device, **options)
@@ -61,10 +94,23 @@ def new_objective(config: TrainConfig, device: torch.device) -> Objective:
     return objective
 
 
-def make_ready(config: TrainConfig, model: nn.Module, objective: Objective, example: Any) -> None:
+def objective_for_set(config: TrainConfig, name: str, runs: Objective, group: Group) -> Objective:
+    """A validation set without a `compute_loss` of its own shares the run's trained loss."""
+    its_config = validation_sets(config)[name]
+    if own_parts(config, name).get("compute_loss") is not None:
+        return new_objective(its_config, group)
+    if isinstance(runs, PairObjective) and not transforms.checks_labels(its_config):
+        runs = copy.copy(runs)
+        runs.labels_are_checked = False
+    return runs
+
+
+def make_ready(
+    config: TrainConfig, model: nn.Module, objective: Objective, example: Any, device: torch.device
+) -> None:
     """Give lazy layers their sizes from a batch, and put the weights into the order asked for."""
     if any(map(nn.parameter.is_lazy, [*model.parameters(), *model.buffers()])):
-        with evaluating(model, objective.loss.module):
+        with evaluating(model.to(device), objective.loss.module):
             objective.probe(model, example)
     for tensor in (*model.parameters(), *model.buffers()) if config.channels_last else ():
         if tensor.ndim in _CHANNELS_LAST:
@@ -72,9 +118,12 @@ def make_ready(config: TrainConfig, model: nn.Module, objective: Objective, exam
 
 
 def new_strategy(config: TrainConfig, group: Group) -> Strategy:
-    return DataParallel(
-        group, sync_bn=config.sync_bn, find_unused_parameters=config.find_unused_parameters
-    )
+    kind = Strategy
+    if config.strategy == "fsdp" and group.size > 1:  # One rank has nothing to shard over.
+        from ray_wds.training.fsdp import FullySharded
+
+        kind = FullySharded
+    return kind(group, sync_bn=config.sync_bn, find_unused_parameters=config.find_unused_parameters)
 
 
 def compile_if_asked(config: TrainConfig, model: nn.Module) -> None:
@@ -94,14 +143,23 @@ def new_learner(
     config: TrainConfig, model: nn.Module, strategy: Strategy, group: Group, loader: Loader
 ) -> Learner:
     """Make a model ready to train on a loader's batches."""
-    device, objective = group.device, new_objective(config, group.device)
+    device, objective = group.device, new_objective(config, group)
     batch_transform = find_batch_transform(config, device)
     example = batch_transform(loader.peek()[0])
-    if config.compute_loss is None:
+    if takes_pairs(config):
         split_pair(example)  # which says what is wrong with any other batch
-    make_ready(config, model, objective, example)
+    make_ready(config, model, objective, example, device)
     start_training(model)
-    model = strategy.prepare(model)
+    model = strategy.converted(model)
+    has_blocks = config.strategy == "fsdp" or config.activation_checkpointing
+    if config.shard_modules and not has_blocks and group.is_first:
+        log.warning("shard_modules has no effect without fsdp or activation_checkpointing.")
+    blocks = blocks_of(model, config.shard_modules) if has_blocks else []
+    if config.activation_checkpointing:
+        recompute_activations(model, blocks)
+    # This comes first, since FSDP changes the blocks' classes. It keeps the parameters' order.
+    scales = layer_scales(model, config.layer_decay) if config.layer_decay else []
+    strategy.place(model, blocks)
 
     recipe, of_loss = optimizer_recipe(config), objective.loss.trained_parameters(model)
     if group.is_first:
@@ -109,8 +167,13 @@ def new_learner(
         if of_loss:
             log.info("The loss's parameters are trained too: %s.", listed(of_loss))
     is_fp16 = config.amp == "fp16"
-    # A fused optimizer spares the loss scaler a wait for the GPU on every step.
-    inner = recipe.build(model, list(of_loss.values()), fuse=is_fp16 and device.type == "cuda")
+    inner = recipe.build(
+        model,
+        list(of_loss.values()),
+        fuse=is_fp16 and device.type == "cuda",  # which spares the scaler a wait on every step
+        scales=dict(zip(model.parameters(), scales, strict=False)),
+        exempt=without_decay([model, objective.loss.module], config.no_decay),
+    )
     has_other_rows = loader.source.shard_list.is_grouped or config.collate_fn is not None
     options = StepOptions(
         seed=config.seed,
@@ -120,10 +183,24 @@ def new_learner(
         sizes_vary=config.on_error == "skip" or has_other_rows,
     )
     scaler = LossScaler(device.type, enabled=is_fp16)
-    return Learner(model, objective, Optimizer(inner), scaler, strategy, group, options, example)
+    kind = Learner if config.encode is None else GlobalLearner
+    return kind(model, objective, Optimizer(inner), scaler, strategy, group, options, example)
 
 
 def find_batch_transform(config: TrainConfig, device: torch.device) -> Callable[[Any], Any]:
+    """Return all that changes a training batch: `batch_transform`, and then the mixing."""
+    own = _own_batch_transform(config, device)
+    if not (config.mixup or config.cutmix):
+        return own
+    from torchvision.transforms import v2
+
+    alphas = ((v2.MixUp, config.mixup), (v2.CutMix, config.cutmix))
+    mixers = [kind(alpha=alpha, num_classes=config.num_classes) for kind, alpha in alphas if alpha]
+    mix = v2.RandomChoice(mixers)
+    return lambda batch: mix(*split_pair(own(batch)))
+
+
+def _own_batch_transform(config: TrainConfig, device: torch.device) -> Callable[[Any], Any]:
     """Return it as a function of the batch. One that takes (inputs, targets) is given those."""
     if config.batch_transform is None:
         return lambda batch: batch
@@ -136,15 +213,21 @@ def find_batch_transform(config: TrainConfig, device: torch.device) -> Callable[
     return function
 
 
-def new_schedule(config: TrainConfig, loader: Loader) -> LrSchedule:
+def new_schedule(config: TrainConfig, loader: Loader, peak_lr: float) -> LrSchedule:
     kind = config.lr_schedule
-    if config.lr_milestones and kind != "multistep" and loader.rank == 0:
-        log.warning('lr_milestones has no effect unless lr_schedule is "multistep".')
+    for key, its_kind in (("lr_milestones", "multistep"), ("cooldown", "wsd")):
+        if getattr(config, key) and kind != its_kind and loader.rank == 0:
+            log.warning('%s has no effect unless lr_schedule is "%s".', key, its_kind)
+    if config.min_lr > peak_lr:
+        raise ConfigError(f"min_lr is {config.min_lr:g}, which is above the lr of {peak_lr:g}.")
     steps_vary = loader.source.shard_list.has_buckets
     is_one_per_step = steps_vary and isinstance(loader.source, Mix)
     return LrSchedule(
         kind=resolve("lr_schedule", kind) if ":" in str(kind) else kind,
         warmup_epochs=config.warmup_epochs,
+        warmup_steps=config.warmup_steps,
+        floor=config.min_lr and config.min_lr / peak_lr,
+        cooldown=config.cooldown or LrSchedule.cooldown,
         milestones=config.lr_milestones,
         gamma=config.lr_gamma,
         epochs=planned_epochs(config),
@@ -157,11 +240,17 @@ def new_schedule(config: TrainConfig, loader: Loader) -> LrSchedule:
     )
 
 
+def mode_for(config: TrainConfig, metric: str, hint: str) -> str:
+    """Return which end of a metric is best. The name of its validation set says nothing of that."""
+    name, bare = set_of_metric(config, metric)
+    return mode_of(bare, find_metrics(validation_sets(config).get(name, config).metrics), hint)
+
+
 def new_best(config: TrainConfig, saved: dict[str, Any]) -> Best:
     """Where nothing else tells the metric's direction, a run that resumes keeps its own."""
-    metric, metrics = config.best_metric or "val_loss", find_metrics(config.metrics)
+    metric = config.best_metric or "val_loss"
     try:
-        mode = config.best_mode or mode_of(metric, metrics, 'Set best_mode to "min" or "max".')
+        mode = config.best_mode or mode_for(config, metric, 'Set best_mode to "min" or "max".')
     except ConfigError:
         if saved.get("metric") != metric:
             raise

@@ -5,7 +5,7 @@ import io
 import logging
 import numbers
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -57,11 +57,13 @@ def find_callbacks(callbacks: Sequence[Any]) -> list[Any]:
 
 
 class Callbacks:
-    """All of a run's callbacks, as a part of its state."""
+    """All of a run's callbacks, as a part of its state. `around()` encloses each call of them."""
 
-    def __init__(self, callbacks: Sequence[Any], view: RunView, group: Group) -> None:
+    def __init__(
+        self, callbacks: Sequence[Any], view: RunView, group: Group, around: Callable[[], Any]
+    ) -> None:
         found = find_callbacks(callbacks)
-        self._view, self._group = view, group
+        self._view, self._group, self._around = view, group, around
         self._after_step = [each.after_step for each in found if hasattr(each, "after_step")]
         self._after_validation = [
             each.after_validation for each in found if hasattr(each, "after_validation")
@@ -114,8 +116,9 @@ class Callbacks:
     def _call(self, hooks: list[Any], step: int, metrics: dict[str, Any]) -> None:
         view = self._view
         view.step, view.metrics = step, metrics
-        for hook in hooks:
-            hook(view)
+        with self._around():
+            for hook in hooks:
+                hook(view)
 
 
 def _numbers_added(now: dict[str, Any], before: dict[str, Any]) -> dict[str, float]:

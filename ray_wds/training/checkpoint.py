@@ -13,6 +13,7 @@ from torch import nn
 
 from ray_wds.base.migrations import upgrade_checkpoint
 from ray_wds.training.errors import CheckpointError, DamagedCheckpoint
+from ray_wds.training.sharding import placed_like
 
 FORMAT = 2
 FILE_NAME = "checkpoint.pt"
@@ -42,14 +43,12 @@ class CheckpointFile:
         content = self.content
         return content["model"] if isinstance(content.get("model"), Mapping) else content
 
-    def loss_weights(self) -> dict[str, Any]:
-        return self._part("loss")
-
     def normalising(self) -> dict[str, Any]:
         """Return the `mean` and `std` that its run took from pretrained weights, if any."""
-        return dict(self._part("data").get("normalising", {}))
+        return dict(self.part("data").get("normalising", {}))
 
-    def _part(self, name: str) -> dict[str, Any]:
+    def part(self, name: str) -> dict[str, Any]:
+        """Return a part's state, which is empty if the file has none."""
         is_ours = isinstance(self.content.get("format"), int)
         return dict(self.content.get(name, {})) if is_ours else {}
 
@@ -115,7 +114,7 @@ class Weights:
         if misfits:
             raise CheckpointError(f"it is of another {self._kind}: {_summary(misfits)}")
         for name in live:
-            live[name] = state[bare_name(name)]
+            live[name] = placed_like(state[bare_name(name)], live[name])
         self._model.load_state_dict(live)
 
 

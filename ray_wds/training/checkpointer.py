@@ -73,19 +73,27 @@ class RunState:
         if self._saved is not None:
             self._saved.clear()
 
-    def snapshot(self, record: Content) -> Content:
+    def snapshot(self, record: Content, frozen: dict[str, int]) -> Content:
         """Return a copy of each part's whole state on rank 0. Every rank must call this.
 
-        `record` holds further entries, which nothing restores. The next snapshot reuses the memory.
+        `record` holds further entries, which nothing restores, and `frozen` the digests of the
+        weights to leave out. The next snapshot reuses the memory.
         """
         parts, copier = self._parts, self._copier
+
+        def copied(name: str) -> dict[str, Any]:
+            state = parts[name].state_dict()
+            for weight in frozen if name in ("model", "ema") else ():
+                del state[weight]
+            return copier.copy(state)
+
         with copier.copying():
             shared = [name for name in _SHARDED_PARTS if self._is_sharded and name in parts]
-            states = {name: copier.copy(parts[name].state_dict()) for name in shared}
+            states = {name: copied(name) for name in shared}
             with self._group.sharing_first_error():
                 rest = [name for name in parts if self._group.is_first and name not in shared]
-                states |= {name: copier.copy(parts[name].state_dict()) for name in rest}
-            states |= copier.copy(record)
+                states |= {name: copied(name) for name in rest}
+            states |= copier.copy(record | ({"frozen": frozen} if frozen else {}))
         return {name: each for name, each in states.items() if each or name not in self._optional}
 
 

@@ -12,7 +12,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from ray_wds.base.errors import ConfigError
+from ray_wds.base.errors import ConfigError, unknown
 from ray_wds.base.values import (
     as_choice,
     as_count,
@@ -32,6 +32,13 @@ Named = str | Callable[..., Any]  # a callable, or its name as "package.module:f
 Location = str | os.PathLike[str]
 Keywords = Mapping[str, Any]
 Size = str | int  # like "50GB", or bytes
+# What a named validation set may have of its own, and the key that each stands for.
+SET_KEYS = {
+    "shards": "val_shards",
+    "transform": "val_transform",
+    "collate_fn": "val_collate_fn",
+    **{name: name for name in ("compute_loss", "metrics", "batch_size")},
+}
 
 
 class Default(float):
@@ -52,7 +59,26 @@ def as_shards(name: str, value: Any) -> Any:
     return patterns[0] if len(patterns) == 1 else patterns
 
 
+def _as_val_shards(name: str, value: Any) -> Any:
+    if not (isinstance(value, Mapping) and value):
+        return as_shards(name, value)
+    sets = {}
+    for label, given in value.items():
+        parts = dict(given) if isinstance(given, Mapping) else {"shards": given}
+        for part in parts.keys() - SET_KEYS.keys():
+            raise unknown(f"entry of {name}.{label}", part, SET_KEYS)
+        if "shards" not in parts:
+            raise ConfigError(f"{name}.{label} needs an entry shards.")
+        if f"{label}_".startswith("ema_"):
+            raise ConfigError(f"val_{label}_loss would be the average's. Rename {name}.{label}.")
+        parts["shards"] = as_shards(name, {label: parts["shards"]})[label]
+        sets[label] = parts if isinstance(given, Mapping) else parts["shards"]
+    return sets
+
+
 def same_shards(one: Any, other: Any) -> bool:
+    if isinstance(one, Mapping) and any(isinstance(each, Mapping) for each in one.values()):
+        return False  # validation sets with parts of their own
     return one is not None and repr(as_source(one)) == repr(as_source(other))
 
 
@@ -106,6 +132,10 @@ def _as_tuple(name: str, value: Any) -> tuple[Any, ...]:
     return tuple(value) if isinstance(value, list | tuple) else (value,)
 
 
+def _as_words(name: str, value: Any) -> tuple[str, ...]:
+    return tuple(as_type(name, word, str) for word in _as_tuple(name, value))
+
+
 def _as_epochs(name: str, value: Any) -> tuple[float, ...]:
     epochs = _as_tuple(name, value) if np.ndim(value) == 0 else value
     return tuple(float(as_number(name, epoch)) for epoch in epochs)
@@ -125,7 +155,7 @@ def _as_size(name: str, value: Any, may_be_zero: bool = True) -> Any:
 def _as_schedule(name: str, value: Any) -> Any:
     if callable(value) or ":" in str(value):
         return as_type(name, value, Named)
-    return as_choice(name, value, ("constant", "linear", "cosine", "multistep"))
+    return as_choice(name, value, ("constant", "linear", "cosine", "multistep", "wsd"))
 
 
 def _as_amp(name: str, value: Any) -> str | None:
@@ -144,9 +174,11 @@ class FirstRun:
         MISSING,
         read=as_shards,
     )
-    val_shards: Shards | DataSource | None = key("Shards to validate on.", read=as_shards)
+    val_shards: Shards | DataSource | Keywords | None = key(
+        "Shards to validate on. For named sets, val_shards.NAME each.", read=_as_val_shards
+    )
     model: Named = key(
-        "torchvision name, timm/NAME, trivial, small_cnn or module:factory.", "resnet18"
+        "torchvision name, timm/NAME, hf/NAME, trivial, small_cnn or module:factory.", "resnet18"
     )
     num_classes: int = key("Given to the model; a label outside it stops the run.", 1000)
     preset: Literal["imagenet", "cifar", "plain"] = key("Image pipeline.", "imagenet")
@@ -180,7 +212,8 @@ class Samples:
     """Samples and batches"""
 
     image_size: int | Sequence[int] | None = key(
-        "Side in pixels, for the preset or for Images as the transform.", read=_as_sides
+        "Side in pixels, for the preset or Images, and for a named model of fixed input size.",
+        read=_as_sides,
     )
     image_field: str | Sequence[str] | None = key(
         "Field of the image, if not jpg, jpeg, png or webp."
@@ -207,6 +240,8 @@ class Samples:
         "Changes each training batch on its device, seeded per step, as MixUp does. It takes the "
         "batch, or (inputs, targets)."
     )
+    mixup: float = key("MixUp's alpha, such as 0.8; 0 does not mix.", 0.0)
+    cutmix: float = key("CutMix's alpha, such as 1. With mixup, each batch gets one of them.", 0.0)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -214,7 +249,8 @@ class Model:
     """Model and loss"""
 
     model_args: Keywords | None = key(
-        "Keywords for the factory, torchvision or timm (the extra timm).", read=_as_dict
+        "Keywords for the factory, torchvision, timm (the extra timm) or transformers' config.",
+        read=_as_dict,
     )
     pretrained: bool = key(
         "Published weights, not random ones, with a new last layer if the classes differ. Your "
@@ -227,8 +263,14 @@ class Model:
         "loss_args."
     )
     compute_loss: Named | None = key("compute_loss(model, batch), for any batch; replaces loss.")
+    encode: Named | None = key(
+        "encode(model, batch) gives global_loss tensors with a row per sample or no dimensions."
+    )
+    global_loss: Named | None = key(
+        "global_loss(*tensors) of the whole global batch, as contrastive losses need."
+    )
     loss_args: Keywords | None = key(
-        "Keywords for either, such as label_smoothing, ignore_index, or weight as a list.",
+        "Keywords for the loss, such as label_smoothing, ignore_index, or weight as a list.",
         read=_as_dict,
     )
     ema_decay: float | None = key("Keep a moving average of the weights, such as 0.999.", most=1)
@@ -245,14 +287,27 @@ class Optimizing:
     optimizer_args: Keywords | None = key("Further keywords, such as betas.", read=_as_dict)
     momentum: float = key("SGD's momentum.", Default(0.9))
     weight_decay: float = key("Weight decay.", Default(0.0))
+    no_decay: Sequence[str] = key(
+        "Parameters without weight decay: bias, norm, embedding, or names such as blocks.*.gamma.",
+        (),
+        read=_as_words,
+    )
+    layer_decay: float | None = key(
+        "Each layer's rate is this share of the next one's, as in timm.", most=1, positive=True
+    )
     clip_grad: float | None = key("Largest norm of the gradient; 0 does not clip.")
     lr_schedule: Named = key(
-        "constant, linear, cosine, multistep, or a function that gives a factor for the progress "
-        "from 0, after the warm-up, to 1.",
+        "constant, linear, cosine, multistep, wsd, or a function that gives a factor for the "
+        "progress from 0, after the warm-up, to 1.",
         "constant",
         read=_as_schedule,
     )
     warmup_epochs: float = key("Epochs of linear warm-up; may be a fraction.", 0.0)
+    warmup_steps: int = key("The same in optimizer steps.", 0, least=0)
+    min_lr: float = key("The rate at which the schedule ends, instead of 0.", 0.0)
+    cooldown: float | None = key(
+        "Share of the run at whose end wsd decays linearly; 0.2 by default.", most=1, positive=True
+    )
     lr_milestones: Sequence[float] | None = key(
         "Epochs at which multistep decays; by default at 1/2 and 3/4 of the run.", read=_as_epochs
     )
@@ -296,11 +351,15 @@ class Keeping:
     )
     checkpoint_every_s: float | None = key("The same in seconds; 0 does not.")
     keep_checkpoints: int | None = key("Keep only the latest so many.")
+    save_frozen: bool = key(
+        "False leaves out frozen parameters that are still as the factory or init_from gave them.",
+        True,
+    )
     resume_from: Location | None = key(
         "Checkpoint or run folder to continue from.", read=as_checkpoint
     )
     init_from: Location | None = key(
-        "Checkpoint or run folder to take the weights from.", read=as_checkpoint
+        "Checkpoint, run folder or safetensors file to take the weights from.", read=as_checkpoint
     )
     allow_changed_data: bool = key("Resume although the training shards have changed.", False)
     trackers: Sequence[str] | Sequence[Any] = key(
@@ -378,6 +437,18 @@ class Devices:
     use_gpu: bool | None = key(
         "Train on GPUs, and refuse a rank without one; by default wherever there are any."
     )
+    strategy: Literal["ddp", "fsdp"] = key(
+        "fsdp shards the weights, the gradients and the optimizer's state over the ranks.", "ddp"
+    )
+    shard_modules: Sequence[str] = key(
+        "Class names of the blocks to shard or recompute; by default those that the model "
+        "declares, or those that repeat in its lists of layers.",
+        (),
+        read=_as_words,
+    )
+    activation_checkpointing: bool = key(
+        "Compute each block again in the backward pass, to save memory.", False
+    )
     amp: Literal["bf16", "fp16"] | bool | None = key(
         "Autocast type. fp16 scales the loss; true in a config means bf16.", read=_as_amp
     )
@@ -413,13 +484,13 @@ TOPICS = (FirstRun, Selecting, Samples, Model, Optimizing, Validating, Keeping, 
 RECORDED_PAIRS = (
     ("val_transform", "transform"),
     ("val_collate_fn", "collate_fn"),
-    ("compute_loss", "loss"),
+    ("compute_loss", "loss", "encode"),
     ("global_batch_size", "batch_size"),
 )
 RECORDED = (
     *("model", "model_args", "num_classes", "pretrained", "amp", "channels_last", "seed"),
     *("preset", "image_size", "image_field", "label_field", "transform_args", "loss_args"),
-    *("metrics", "loader_workers", "on_error", "max_skip_share", "stall_timeout_s"),
+    *("metrics", "loader_workers", "on_error", "max_skip_share", "stall_timeout_s", "init_from"),
 )
 OF_THE_JOB = (
     *("cache_dir", "cache_size", "counts", "timeout_s", "retries", "compile", "log_every_s"),
@@ -427,3 +498,6 @@ OF_THE_JOB = (
     *("num_workers", "num_cpus_per_worker", "use_gpu"),
 )
 PREDICT_KEYS = {*RECORDED, *OF_THE_JOB, *(key for pair in RECORDED_PAIRS for key in pair)}
+# The keys that exporting reads: those that build the model, and those of the transform.
+MODEL_KEYS = {"model", "model_args", "num_classes", "pretrained", "image_size", "seed", "init_from"}
+EXPORT_KEYS = MODEL_KEYS | {"preset", "transform", "val_transform", "transform_args"}

@@ -8,6 +8,7 @@ import torch
 from torch import _foreach_lerp_, nn
 
 from ray_wds.training.checkpoint import Weights, bare_name
+from ray_wds.training.sharding import is_sharded, local, placed_like
 
 
 class Ema:
@@ -25,7 +26,8 @@ class Ema:
             name
             for name, tensor in self._tensors().items()
             if id(tensor) in stored and (tensor.is_floating_point() or tensor.is_complex())
-            if bool(_widened(tensor).isfinite().all())  # a mask of infinities would turn into NaN
+            # A mask of infinities would turn into NaN.
+            if is_sharded(tensor) or bool(_widened(tensor).isfinite().all())
         ]
 
     @torch.no_grad()
@@ -36,7 +38,7 @@ class Ema:
             if average is None or average.shape != tensor.shape:  # a buffer may have grown
                 self._averages[name] = _widened(tensor).clone()
             elif average.dtype == tensor.dtype:
-                alike.append((average, tensor))
+                alike.append((local(average), local(tensor)))
             else:  # one at a time, which takes little memory
                 average.lerp_(tensor.to(average.dtype), self._share)
         if alike:
@@ -46,14 +48,16 @@ class Ema:
     def in_model(self) -> Iterator[None]:
         """Put the average in place of the weights for a while."""
         live = self._tensors()
-        weights = {name: live[name].data for name in self._averages}
-        try:
+        with contextlib.ExitStack() as stack:
             for name, average in self._averages.items():
-                live[name].data = average.to(weights[name].dtype)
+                tensor = live[name]
+                if is_sharded(tensor):  # FSDP gathers from the memory that it knows
+                    stack.callback(local(tensor).copy_, local(tensor).clone())
+                    local(tensor).copy_(local(average))
+                else:
+                    stack.callback(setattr, tensor, "data", tensor.data)
+                    tensor.data = average.to(tensor.dtype)
             yield
-        finally:
-            for name, data in weights.items():
-                live[name].data = data
 
     def state_dict(self) -> dict[str, Any]:
         live, state = self._tensors(), Weights(self._model).state_dict()
@@ -67,7 +71,8 @@ class Ema:
         """After a checkpoint that has no average, it begins with the next step."""
         live = self._tensors()
         for name in self._names if state else ():
-            self._averages[name] = _widened(live[name]).clone().copy_(state[bare_name(name)])
+            saved = placed_like(state[bare_name(name)], live[name])
+            self._averages[name] = _widened(live[name]).clone().copy_(saved)
 
     def _tensors(self) -> dict[str, torch.Tensor]:
         return dict(self._model.named_parameters()) | dict(self._model.named_buffers())

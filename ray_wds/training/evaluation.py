@@ -4,7 +4,7 @@ import copy
 import functools
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -15,22 +15,13 @@ from ray_wds.base.seeding import seed_validation
 from ray_wds.base.tensors import map_tensors
 from ray_wds.loader.loader import Loader
 from ray_wds.training.group import Group
-from ray_wds.training.learner import evaluating
 from ray_wds.training.meter import Tally
-from ray_wds.training.objective import BatchResult, Objective, Sum
+from ray_wds.training.modes import evaluating
+from ray_wds.training.objective import BatchResult, MicroBatch, Objective, Sum
 from ray_wds.training.poll import Poll
 
 Scores = dict[str, float]
-Keys = list[tuple[str, str]]  # each sample's key and shard
 AfterStep = Callable[[int, int], None]  # gets the steps that are done, and how many there are
-
-
-class MicroBatch(NamedTuple):
-    """What one forward pass gets."""
-
-    batch: Any
-    samples: int
-    keys: Keys  # if the loader is `with_keys`
 
 
 @dataclass(kw_only=True)
@@ -38,62 +29,41 @@ class Evaluator:
     """One rank's part of an evaluation.
 
     Attributes:
-        loader: None on a rank that has no sample, which then only keeps step with the others.
+        loader: With fewer samples than ranks, it may be another rank's, whose batches stand in.
     """
 
     model: nn.Module
     objective: Objective
-    loader: Loader | None
-    metrics: Mapping[str, Any]
+    loader: Loader
     group: Group
     seed: int
 
-    def evaluate(
-        self,
-        after_step: AfterStep,
-        prefix: str = "val",
-        eval_step: Callable[[MicroBatch, "Scorer"], None] | None = None,
-    ) -> Scores | None:
-        """Return the scores, named PREFIX_NAME, or None on every rank if SIGTERM cuts this short.
+    @property
+    def is_idle(self) -> bool:
+        return self.loader.rank != self.group.rank
 
-        `eval_step` runs the model and adds to the scorer, for a caller that wants its output too.
-        """
-        group, eval_step = self.group, eval_step or self._eval_step
-        scorer, poll = Scorer(self.metrics, group), Poll(group)
+    def run(self, eval_step: Callable[[list[MicroBatch]], None], after_step: AfterStep) -> bool:
+        """Give `eval_step` each step's passes. Return False on all ranks if SIGTERM ends that."""
+        group, poll = self.group, Poll(self.group)
         seed_validation(self.seed, group.rank, group.device)
-        if self.loader is not None:
-            self.loader.set_epoch(0)  # the same samples and random draws each time
-        steps = group.from_first(lambda: len(self.loader or ()))
+        self.loader.set_epoch(0)  # the same samples and random draws each time
+        steps = len(self.loader)
         with evaluating(self.objective.loss.module, self.model):
-            for number, micro_batches in enumerate(self._steps(steps), 1):
-                for micro_batch in micro_batches:
-                    eval_step(micro_batch, scorer)
+            for number, batches in enumerate(self.loader, 1):
+                eval_step(list(self._passes(batches)))
                 after_step(number, steps)
                 if number < steps and poll.tick() and poll.agree().preempted:
-                    return None
-        return scorer.over_ranks(prefix)
+                    return False
+        return True
 
-    def _eval_step(self, micro_batch: MicroBatch, scorer: "Scorer") -> None:
-        batch, samples, _ = micro_batch
-        scorer.add(
-            self.objective.eval_step(self.model, batch, samples, scorer.wants_output), samples
-        )
-
-    def _steps(self, steps: int) -> Iterator[list[MicroBatch]]:
-        """Yield each step's micro-batches, without those that only stand in for bad samples."""
-        if self.loader is None:
-            yield from [[]] * steps
-            return
-        for batches in self.loader:
-            info, start, micro_batches = self.loader.batch_info, 0, []
-            sizes = zip(info.micro_batch_samples, info.micro_batch_members, strict=True)
-            for batch, (items, samples) in zip(batches, sizes, strict=True):
-                if samples:
-                    micro_batches.append(
-                        MicroBatch(batch, samples, info.keys[start : start + items])
-                    )
-                start += items
-            yield micro_batches
+    def _passes(self, batches: list[Any]) -> Iterator[MicroBatch]:
+        info, start = self.loader.batch_info, 0
+        sizes = zip(info.micro_batch_samples, info.micro_batch_members, strict=True)
+        for batch, (items, samples) in zip(batches, sizes, strict=True):
+            yield MicroBatch(
+                batch, 0 if self.is_idle else samples, info.keys[start : start + items]
+            )
+            start += items
 
 
 class Scorer:
@@ -128,13 +98,13 @@ class Scorer:
         if self._objects:
             means |= {f"{prefix}_{name}": value for name, value in self._computed().items()}
         samples = self._group.sum_by_name({"samples": self._samples})["samples"]
-        return means | {"val_samples": int(samples)}
+        return means | {f"{prefix}_samples": int(samples)}
 
     def _own_sums(self, result: BatchResult) -> dict[str, Sum]:
         if result.output is None or result.target is None:
             raise ConfigError(
-                "metrics need an output and a target. Have compute_loss return them in its dict, "
-                "as 'output' and 'target'."
+                "metrics need an output and a target. Have compute_loss or global_loss return "
+                "them in its dict, as 'output' and 'target'."
             )
         output = map_tensors(_in_full_precision, result.output)
         for each in self._objects.values():

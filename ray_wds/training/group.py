@@ -52,14 +52,18 @@ class Group:
 
     def sum_by_name(self, numbers: dict[Name, float]) -> dict[Name, float]:
         """Sum numbers over the ranks, which need not all have the same names."""
-        everyones = [numbers] * self.size
-        if self.size > 1:
-            dist.all_gather_object(everyones, numbers)
         sums: dict[Name, float] = {}
-        for one_ranks in everyones:
+        for one_ranks in self.everyones(numbers):
             for name, value in one_ranks.items():
                 sums[name] = sums.get(name, 0.0) + value
         return sums
+
+    def everyones(self, value: T) -> list[T]:
+        """Return every rank's value, on every rank. This waits for the device."""
+        values = [value] * self.size
+        if self.size > 1:
+            dist.all_gather_object(values, value)
+        return values
 
     def gather(self, value: T) -> list[T]:
         """Return every rank's value on rank 0, and nothing on the others."""

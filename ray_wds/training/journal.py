@@ -113,7 +113,7 @@ class Journal:
 
 
 def is_score(name: str) -> bool:
-    return name.startswith(("train_", "val_")) and name != "val_samples"
+    return name.startswith(("train_", "val_")) and not name.endswith("_samples")
 
 
 def shown_scores(metrics: Metrics) -> list[str]:

@@ -1,23 +1,25 @@
 """One optimizer step over a global batch."""
 
 import contextlib
-import functools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import _foreach_mul_, nn
-from torch.nn.modules.batchnorm import _BatchNorm
 
 from ray_wds.base.seeding import seed_step
 from ray_wds.loader.loader import BatchInfo
 from ray_wds.training.group import Group
+from ray_wds.training.modes import buffers_kept, gradients_dropped, lone_samples_allowed
 from ray_wds.training.objective import BatchResult, Count, Objective
 from ray_wds.training.optimizers import LossScaler, Optimizer
+from ray_wds.training.sharding import local
 from ray_wds.training.strategy import Strategy
 
 _AS_IS = contextlib.nullcontext()
+
+Compute = Callable[[nn.Module, Any, int], BatchResult]  # of a model, a batch and its samples
 
 
 class Pass(nn.Module):
@@ -26,11 +28,10 @@ class Pass(nn.Module):
     def __init__(self, model: nn.Module, objective: Objective) -> None:
         super().__init__()
         self.model, self.loss = model, objective.loss.module
-        self._run = functools.partial(objective, model)
         self.results: list[BatchResult] = []  # DDP would copy what `forward` returns
 
-    def forward(self, batch: Any, samples: int) -> torch.Tensor:
-        result = self._run(batch, samples)
+    def forward(self, compute: Compute, batch: Any, samples: int) -> torch.Tensor:
+        result = compute(self.model, batch, samples)
         self.results.append(result)
         return result.loss
 
@@ -74,29 +75,49 @@ class Learner:
         self._with_gradients = self._parameters + of_teacher
         ignored = objective.loss.constant_names() + self._unused_by_loss(example)
         self._wrapped = strategy.wrap(self._pass, [f"loss.{name}" for name in ignored])
+        self._receivers = self._parameters + strategy.gathered_parameters
         if group.size > 1:
             # DDP regroups its buckets after the first backward pass, which changes the rounding.
             # With that pass thrown away, a resumed run rounds as an unbroken one does.
             with self._guards(samples=0):
-                self._forward(example, 1).loss.backward()
+                self._forward(objective, example, 1).loss.backward()
             self._pass.zero_grad()
 
     def learn(self, step: int, micro_batches: list[Any], info: BatchInfo) -> list[BatchResult]:
-        """Learn from this rank's part of a global batch, and return each micro-batch's result.
+        """Learn from this rank's part of a global batch, and return the results that count."""
+        seed_step(self._options.seed, step, self._group.rank, self._group.device)
+        results = self._accumulate(step, micro_batches, info)
+        self._update()
+        return results
 
-        The gradient is that of the loss summed over the global batch and divided by its count.
+    def unfrozen(self) -> list[str]:
+        """Name the parameters that have come to require gradients since the optimizer was built."""
+        return [name for name, parameter in self._frozen.items() if parameter.requires_grad]
+
+    @torch.no_grad()
+    def is_finite(self) -> bool:
+        """Tell whether the trained weights are, on all ranks. Their extremes show it soonest."""
+        own = [local(p) for p in self._parameters if p.requires_grad and local(p).numel()]
+        extremes = [x for p in own for x in (p.abs() if p.is_complex() else p).aminmax()]
+        is_finite = not extremes or bool(torch.stack([x.isfinite() for x in extremes]).all())
+        return not self._group.maxima([not is_finite])[0]
+
+    def _accumulate(
+        self, step: int, micro_batches: list[Any], info: BatchInfo
+    ) -> list[BatchResult]:
+        """Find the gradient of the loss summed over the global batch and divided by its count.
+
         Where that count is known only afterwards, the backward passes divide by an estimate, which
         keeps fp16 in range, and the gradients are then corrected.
         """
-        group, options, passes = self._group, self._options, len(micro_batches)
-        seed_step(options.seed, step, group.rank, group.device)
+        options, passes = self._options, len(micro_batches)
         results = []
         divisor: Count = info.global_samples
         for i, samples in enumerate(info.micro_batch_samples):
             batch = options.batch_transform(micro_batches[i])
             is_known = not options.sizes_vary and self.objective.counts_samples(batch)
             with self._strategy.syncing(i == passes - 1), self._guards(samples):
-                result = self._forward(batch, max(info.micro_batch_members[i], 1))
+                result = self._forward(self.objective, batch, max(info.micro_batch_members[i], 1))
                 counted = result.counted if samples else 0
                 if i == 0 and not is_known:
                     estimate = passes * self._over_ranks(counted)
@@ -106,18 +127,10 @@ class Learner:
                 results.append(result)
         if passes > 1 and not is_known:
             self._correct(divisor, sum(result.counted for result in results))
-        self._update()
         return results
 
-    def unfrozen(self) -> list[str]:
-        """Name the parameters that have come to require gradients since the optimizer was built."""
-        return [name for name, parameter in self._frozen.items() if parameter.requires_grad]
-
-    def is_finite(self) -> bool:
-        return bool(torch.stack([p.isfinite().all() for p in self._parameters]).all())
-
-    def _forward(self, batch: Any, samples: int) -> BatchResult:
-        loss = self._wrapped(batch, samples)
+    def _forward(self, compute: Compute, batch: Any, samples: int) -> BatchResult:
+        loss = self._wrapped(compute, batch, samples)
         result = self._pass.results.pop()
         return result if loss is result.loss else result._replace(loss=loss)
 
@@ -127,12 +140,12 @@ class Learner:
         if not isinstance(weight, torch.Tensor) and weight == 1:
             self.scaler.scale(loss).backward()
             return
-        with gradients_dropped(self._parameters) if _is_zero(counted) else _AS_IS:
+        with gradients_dropped(self._receivers) if _is_zero(counted) else _AS_IS:
             self.scaler.scale(loss * weight).backward()
 
     def _correct(self, divisor: Count, counted: Count) -> None:
         total = self._over_ranks(counted)
-        gradients = [p.grad for p in self._parameters if p.grad is not None]
+        gradients = [local(p.grad) for p in self._parameters if p.grad is not None]
         _foreach_mul_(gradients, torch.where(total > 0, divisor / total, 1).float())
 
     def _over_ranks(self, counted: Count) -> torch.Tensor:
@@ -141,10 +154,11 @@ class Learner:
 
     def _update(self) -> None:
         optimizer = self.optimizer.inner
-        if self._options.clip_grad:
-            self.scaler.unscale_(optimizer)
-            self._strategy.clip(self._parameters, self._options.clip_grad)
-        self.scaler.step(optimizer)
+        with self._strategy.updating():
+            if self._options.clip_grad:
+                self.scaler.unscale_(optimizer)
+                self._strategy.clip(self._parameters, self._options.clip_grad)
+            self.scaler.step(optimizer)
         self.scaler.update()
         for parameter in self._with_gradients:
             parameter.grad = None
@@ -162,7 +176,7 @@ class Learner:
         """Name the loss's parameters that get no gradient, like a teacher's under `no_grad`."""
         if self._group.size == 1 or not self._of_loss or self._options.find_unused_parameters:
             return []
-        with self._guards(samples=0):
+        with self._guards(samples=0), self._strategy.gathered():
             loss = self.objective(self.model, example, 1).loss
             gradients = torch.autograd.grad(loss, list(self._of_loss.values()), allow_unused=True)
         pairs = zip(self._of_loss, gradients, strict=True)
@@ -173,94 +187,3 @@ class Learner:
 def _is_zero(counted: Count) -> bool:
     """A count on the device is not looked at. The objective has made its zero harmless."""
     return not isinstance(counted, torch.Tensor) and counted == 0
-
-
-def start_training(model: nn.Module) -> None:
-    """Put a model into training mode, except for the parts that its maker froze."""
-    module: Any
-    for module in model.modules():
-        # peft freezes a whole model, which from_pretrained has left in eval mode. Its blocks still
-        # need their dropout and checkpointing, since gradients pass through them.
-        if hasattr(module, "peft_config") and any(p.requires_grad for p in module.parameters()):
-            base = module.get_base_model() if hasattr(module, "get_base_model") else module
-            if not base.training:
-                base.train()
-    frozen = [part for module in model.modules() if _is_frozen(module) for part in module.modules()]
-    with _modes_kept(frozen):
-        model.train()
-
-
-def _is_frozen(module: nn.Module) -> bool:
-    wants_gradients = [parameter.requires_grad for parameter in module.parameters()]
-    return not module.training and bool(wants_gradients) and not any(wants_gradients)
-
-
-@contextlib.contextmanager
-def evaluating(*modules: nn.Module) -> Iterator[None]:
-    """Put modules into eval mode for a while, and turn gradients off."""
-    with _modes_kept([part for module in modules for part in module.modules()]), torch.no_grad():
-        for module in modules:
-            module.eval()
-        try:
-            yield
-        finally:
-            for module in modules:
-                module.train()  # at which some drop what they derived from their weights
-
-
-@contextlib.contextmanager
-def _modes_kept(modules: list[nn.Module]) -> Iterator[None]:
-    modes = [module.training for module in modules]
-    try:
-        yield
-    finally:
-        for module, training in zip(modules, modes, strict=True):
-            module.training = training
-
-
-@contextlib.contextmanager
-def buffers_kept(module: nn.Module) -> Iterator[None]:
-    """Undo what a forward pass does to buffers, such as BatchNorm's statistics."""
-    before = [buffer.clone() for buffer in module.buffers()]
-    yield
-    for buffer, value in zip(module.buffers(), before, strict=True):
-        buffer.detach().copy_(value)
-
-
-@contextlib.contextmanager
-def gradients_dropped(parameters: list[nn.Parameter]) -> Iterator[None]:
-    """Let a backward pass run, as the other ranks expect, but add nothing: not even a NaN."""
-    with contextlib.ExitStack() as hooks:
-        for parameter in parameters:
-            if parameter.requires_grad:
-                hooks.enter_context(parameter.register_hook(torch.zeros_like))
-        yield
-
-
-@contextlib.contextmanager
-def lone_samples_allowed(model: nn.Module, ranks: int) -> Iterator[None]:
-    """Show a lone sample twice to each BatchNorm that would raise for having one value a channel.
-
-    The rest of the model sees it once, so the pass takes no more memory than was asked for.
-    """
-    doubled = set()
-
-    def double(layer: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...] | None:
-        if not inputs or inputs[0].ndim < 2 or inputs[0].numel() != inputs[0].shape[1]:
-            return None
-        doubled.add(layer)
-        return torch.cat([inputs[0]] * 2), *inputs[1:]
-
-    def halve(layer: nn.Module, _: Any, output: Any) -> Any:
-        if layer not in doubled:
-            return None
-        doubled.remove(layer)
-        return output[:1].clone()  # a view must not be changed in place
-
-    with contextlib.ExitStack() as hooks:
-        for layer in model.modules():
-            is_shared = isinstance(layer, nn.SyncBatchNorm) and ranks > 1
-            if isinstance(layer, _BatchNorm) and layer.training and not is_shared:
-                hooks.enter_context(layer.register_forward_pre_hook(double))
-                hooks.enter_context(layer.register_forward_hook(halve))
-        yield

@@ -13,7 +13,7 @@ from ray_wds.source.mix import Mix, as_source, sources_of
 from ray_wds.training.config_keys import same_shards
 from ray_wds.training.group import Group
 from ray_wds.training.named import is_name, resolve
-from ray_wds.training.train_config import TrainConfig
+from ray_wds.training.train_config import TrainConfig, own_parts, takes_pairs, validation_sets
 from ray_wds.training.transforms import decoded_cache_for, unmixed
 from ray_wds.vision import ImageClassification
 
@@ -86,8 +86,9 @@ def describe_data(config: TrainConfig) -> str:
         return f"{described}, validating on the other {100 * config.val_split:g}%"
     if config.val_shards is None:
         return described
-    validation = shortened(repr(source_for(config, train=False)), _LONGEST_DESCRIPTION)
-    return f"{described}, validating on {validation}"
+    sets = validation_sets(config)
+    validation = ", ".join(sets) or repr(source_for(config, train=False))
+    return f"{described}, validating on {shortened(validation, _LONGEST_DESCRIPTION)}"
 
 
 def _selected(source: DataSource, key: str, where: Any) -> DataSource:
@@ -121,7 +122,7 @@ def step_sizes(
 def train_loader(config: TrainConfig, group: Group, global_batch: int, transform: Any) -> Loader:
     """Return this rank's training loader, which yields each step as a list of micro-batches."""
     source = source_for(config, train=True)
-    if source.shard_list.is_grouped and config.collate_fn is None and config.compute_loss is None:
+    if source.shard_list.is_grouped and config.collate_fn is None and takes_pairs(config):
         raise ConfigError(
             "train_shards gives groups of samples, so it needs a collate_fn for them."
         )
@@ -140,8 +141,8 @@ def train_loader(config: TrainConfig, group: Group, global_batch: int, transform
 
 def val_loader(
     config: TrainConfig, source: DataSource, group: Group, global_batch: int, **options: Any
-) -> Loader | None:
-    """Return this rank's validation loader. With fewer samples than ranks, some have none."""
+) -> Loader:
+    """Return this rank's validation loader. With fewer samples than ranks, some get another's."""
     if len(source) == 0:
         raise ConfigError(f"val_shards holds no samples: {source}.")
     shares_collate = config.val_collate_fn is None and config.collate_fn is not None
@@ -154,14 +155,14 @@ def val_loader(
             "Group both, or give val_collate_fn."
         )
     ranks = min(group.size, len(source))
-    if group.rank >= ranks:
-        return None
-    # A step of validation is one forward pass, unless a budget makes it as large as training's.
-    passes = config.grad_accum_steps if source.shard_list.has_budget else 1
+    # A step is one forward pass, unless a budget or a global loss makes it as large as training's.
+    is_whole = source.shard_list.has_budget or config.encode is not None
+    passes = config.grad_accum_steps if is_whole else 1
     size = max(ranks, global_batch * passes // config.grad_accum_steps)
     sizes = step_sizes(config, source, size, group.size)
     options = _shared_options(config, group, train=False) | sizes | options
-    must_not_mix = shares_collate and config.compute_loss is None and "with_keys" not in options
+    options["rank"] %= ranks
+    must_not_mix = shares_collate and takes_pairs(config) and "with_keys" not in options
     if must_not_mix and not source.shard_list.is_grouped:
         options["collate_fn"] = functools.partial(unmixed, options["collate_fn"])
     options["decoded_cache"] = decoded_cache_for(config, options["transform"])
@@ -175,13 +176,15 @@ def val_loader(
 
 def about_data(config: TrainConfig, train: DataSource) -> dict[str, Any]:
     """Check that all shards mean the same by a label, and return what `predict` will need."""
-    scored = train if config.val_shards is None else source_for(config, train=False, beside=train)
     lists = class_lists(train.shard_list)
     classes = _classes_in(lists, may_differ=_is_own(config.transform))
-    if classes and config.val_shards is not None:
-        lists |= class_lists(scored.shard_list)
-        _classes_in(lists, may_differ=_is_own(config.val_transform))
-    return {"classes": classes, "grouped": scored.shard_list.is_grouped}
+    grouped = train.shard_list.is_grouped
+    for name, each in validation_sets(config).items() if config.val_shards else ():
+        scored, own = source_for(each, train=False, beside=train), own_parts(config, name)
+        if classes and "compute_loss" not in own:
+            _classes_in(lists | class_lists(scored.shard_list), _is_own(each.val_transform))
+        grouped = grouped if own else scored.shard_list.is_grouped
+    return {"classes": classes, "grouped": grouped}
 
 
 def _classes_in(lists: dict[str, list[Any]], may_differ: bool) -> list[Any]:

@@ -1,19 +1,15 @@
-"""Builds the model that a config names: ours, torchvision's, timm's, or a factory's."""
+"""Builds the model that a config names: ours, a library's, or a factory's."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import nn
 
-from ray_wds.base.errors import ConfigError, unknown
+from ray_wds.base.errors import ConfigError
 from ray_wds.base.values import as_count, as_switch
-from ray_wds.training.checkpoint import fitted_weights
 from ray_wds.training.named import checked_keywords, resolve, takes
-
-_TIMM = "timm/"
-# These would return auxiliary outputs, which a plain loss cannot take.
-_WITH_AUXILIARY = ("googlenet", "inception_v3")
+from ray_wds.training.published import Published
 
 
 class Trivial(nn.LazyLinear):
@@ -59,6 +55,7 @@ def build_model(
     num_classes: int,
     pretrained: bool = False,
     model_args: Mapping[str, Any] | None = None,
+    image_size: int | Sequence[int] | None = None,
 ) -> nn.Module:
     """Build a model as `train_loop` does, for instance to load a checkpoint into it.
 
@@ -66,23 +63,31 @@ def build_model(
     model.load_state_dict(torch.load("checkpoint.pt", weights_only=True)["model"])
     """
     classes, pretrained = as_count("num_classes", num_classes), as_switch("pretrained", pretrained)
-    return ModelRecipe(model, classes, pretrained, model_args).build(fetch_weights=True)
+    return ModelRecipe(model, classes, pretrained, model_args, image_size).build(fetch_weights=True)
+
+
+def is_published(model: Any) -> bool:
+    return isinstance(model, str) and ":" not in model and model not in _BUILT_IN
 
 
 class ModelRecipe:
     """A model's factory with its keywords, checked as far as that goes without building it."""
 
     def __init__(
-        self, model: Any, num_classes: int, pretrained: bool, keywords: Mapping[str, Any] | None
+        self,
+        model: Any,
+        num_classes: int,
+        pretrained: bool,
+        keywords: Mapping[str, Any] | None,
+        image_size: int | Sequence[int] | None,
     ) -> None:
         if isinstance(model, nn.Module):
             raise ConfigError("model must be a factory, not a module: lambda num_classes: Net().")
-        self._name, self._pretrained = model, pretrained
-        self._keywords = dict(keywords or {})
-        self._is_published = isinstance(model, str) and ":" not in model and model not in _BUILT_IN
-        if self._is_published:
-            _check_published(model)
-            self._keywords.setdefault("num_classes", num_classes)
+        self._published = None
+        if is_published(model):
+            keywords = {"num_classes": num_classes, **(keywords or {})}
+            self._published = Published(model, keywords, pretrained, image_size)
+            self._published.check(_BUILT_IN)
             return
         self._factory = _BUILT_IN[model] if model in list(_BUILT_IN) else resolve("model", model)
         self._keywords = checked_keywords("model_args", self._factory, keywords)
@@ -90,56 +95,14 @@ class ModelRecipe:
             self._keywords.setdefault("num_classes", num_classes)
         if pretrained and not takes(self._factory, "pretrained"):
             raise ConfigError(
-                "pretrained needs a torchvision or timm model, or a factory that takes it. "
+                "pretrained needs a published model, or a factory that takes it. "
                 "For weights in a file, use init_from."
             )
         if pretrained:
             self._keywords["pretrained"] = True
 
-    def build(self, fetch_weights: bool) -> nn.Module:
+    def build(self, fetch_weights: bool, needs_values: bool = True) -> nn.Module:
         """Without `fetch_weights`, a published model is built only to be loaded into."""
-        if self._is_published:
-            return _build_published(self._name, self._keywords, self._pretrained, fetch_weights)
+        if self._published:
+            return self._published.build(fetch_weights, needs_values)
         return self._factory(**self._keywords)
-
-
-def _check_published(name: str) -> None:
-    """Refuse a name that neither library has."""
-    if name.startswith(_TIMM):
-        timm, bare = _import_timm(), name.removeprefix(_TIMM)
-        if ":" not in bare and not timm.is_model(bare):
-            raise unknown("timm model", bare, timm.list_models())
-        return
-    from torchvision import models
-
-    names = models.list_models(module=models)
-    if name not in names:
-        raise unknown("model", name, [*names, *_BUILT_IN])
-
-
-def _build_published(
-    name: str, keywords: dict[str, Any], pretrained: bool, fetch_weights: bool
-) -> nn.Module:
-    """The last layer starts fresh if it has other classes than the weights."""
-    if name.startswith(_TIMM):
-        bare = name.removeprefix(_TIMM)
-        return _import_timm().create_model(bare, pretrained and fetch_weights, **keywords)
-    from torchvision import models
-
-    fixed = {"aux_logits": False} if name in _WITH_AUXILIARY else {}
-    fresh = {"init_weights": True, "transform_input": pretrained} if fixed else {}
-    model = models.get_model(name, **fixed | fresh | keywords)
-    if pretrained and fetch_weights:
-        trained = models.get_model(name, weights="DEFAULT", progress=False, **fixed)
-        model.load_state_dict(fitted_weights(model, trained.state_dict(), f"torchvision's {name}"))
-        declared = models.get_model_weights(name).DEFAULT.transforms()
-        model.pretrained_cfg = {"mean": declared.mean, "std": declared.std}  # as timm's have
-    return model
-
-
-def _import_timm() -> Any:
-    try:
-        import timm
-    except ImportError:
-        raise ConfigError("timm's models need the extra `timm`, or `pip install timm`.") from None
-    return timm

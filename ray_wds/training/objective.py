@@ -41,27 +41,52 @@ class BatchResult(NamedTuple):
     is_models_own: bool = True  # whether `output` is what the model returned
 
 
+class MicroBatch(NamedTuple):
+    """What one forward pass of an evaluation gets."""
+
+    batch: Any
+    samples: int  # 0 for a stand-in
+    keys: list[tuple[str, str]]  # each sample's key and shard, if the loader is `with_keys`
+
+
 class Objective(ABC):
     """Runs a model on a batch, and computes its loss and metrics."""
 
     def __init__(
-        self, loss: Loss, device: torch.device, *, amp: str | None, channels_last: bool
+        self,
+        loss: Loss,
+        device: torch.device,
+        *,
+        amp: str | None,
+        channels_last: bool,
+        is_sharded: bool = False,
     ) -> None:
         self.loss = loss
         self._channels_last = channels_last
         self._autocast: contextlib.AbstractContextManager[Any] = contextlib.nullcontext()
-        if amp:
-            self._autocast = torch.autocast(device.type, _AUTOCAST_TYPES[amp])
+        if amp:  # Its cache would hold a copy of every block that has run.
+            kind = _AUTOCAST_TYPES[amp]
+            self._autocast = torch.autocast(device.type, kind, cache_enabled=not is_sharded)
 
     @abstractmethod
     def __call__(self, model: nn.Module, batch: Any, samples: int) -> BatchResult:
         """Run a training batch that holds this many samples."""
 
-    @abstractmethod
     def eval_step(
         self, model: nn.Module, batch: Any, samples: int, with_output: bool
     ) -> BatchResult:
         """Run a batch for validation, which may cost more."""
+        return self(model, batch, samples)
+
+    def eval_steps(
+        self, model: nn.Module, passes: list[MicroBatch], with_output: bool, in_step: bool
+    ) -> Iterator[tuple[BatchResult, int]]:
+        """Yield a step's results with their samples. Stand-ins run only to stay `in_step`."""
+        for batch, samples, _ in passes:
+            if samples:
+                yield self.eval_step(model, batch, samples, with_output), samples
+            elif in_step:
+                self.eval_step(model, batch, 1, with_output=False)
 
     def counts_samples(self, batch: Any) -> bool:
         """Tell whether the count is sure to be the samples. All ranks give the same answer."""
@@ -146,10 +171,11 @@ class PairObjective(Objective):
 class OwnObjective(Objective):
     """The objective for any batch: the user's `compute_loss(model, batch)`."""
 
+    default_loss: torch.Tensor | None = None  # if it need not return one
     _tokens: TokenCounter | None = None
 
     def __call__(self, model: nn.Module, batch: Any, samples: int) -> BatchResult:
-        return _result_of(self._compute(model, batch), samples)
+        return result_of("compute_loss", self._compute(model, batch), samples)
 
     def eval_step(
         self, model: nn.Module, batch: Any, samples: int, with_output: bool
@@ -158,7 +184,7 @@ class OwnObjective(Objective):
             return self(model, batch, samples)
         with _calls_of(model) as calls:
             returned = self._compute(model, batch)
-        result = _result_of(returned, samples)
+        result = result_of("compute_loss", returned, samples)
         *inputs, own = calls[-1][1:] if calls else [None]
         output = logits_in(returned.get("output", own))
         is_models_own, target = output is logits_in(own), returned.get("target")
@@ -174,10 +200,9 @@ class OwnObjective(Objective):
         self._tokens.calls = []
         with self._autocast:
             returned = self.loss.function(model, self._arranged(batch))
-        if not isinstance(returned, Mapping):
-            returned = {"loss": returned}
-        if "loss" not in returned:
-            raise ConfigError(f"compute_loss returned {list(returned)}, without a 'loss'.")
+        if self.default_loss is not None and isinstance(returned, dict) and "output" in returned:
+            returned = {"loss": self.default_loss, **returned}
+        returned = as_dict("compute_loss", returned)
         if hasattr(returned, "to_tuple"):  # a Hugging Face model's output, with much else in it
             returned = {"loss": returned["loss"], "output": returned}
         tokens = self._tokens.count(returned["loss"])
@@ -213,23 +238,32 @@ def is_classification(output: Any, target: Any) -> bool:
     )
 
 
-def _result_of(returned: dict[str, Any], samples: int) -> BatchResult:
-    counted = float(_scalar("count", returned.get("count", samples)))  # this waits for the device
+def as_dict(key: str, returned: Any) -> Mapping[str, Any]:
+    """Read what the function of `key` has returned: a loss, or a dict with one."""
+    if not isinstance(returned, Mapping):
+        return {"loss": returned}
+    if "loss" not in returned:
+        raise ConfigError(f"{key} returned {list(returned)}, without a 'loss'.")
+    return returned
+
+
+def result_of(key: str, returned: Mapping[str, Any], samples: int) -> BatchResult:
+    counted = float(_scalar(key, "count", returned.get("count", samples)))  # waits for the device
     if not 0 <= counted < math.inf:
-        raise ConfigError(f"compute_loss returned a count of {counted}. It must be 0 or more.")
+        raise ConfigError(f"{key} returned a count of {counted}. It must be 0 or more.")
     means = {name: value for name, value in returned.items() if name not in _NOT_MEANS}
-    sums = {name: Sum(_scalar(name, mean) * counted, counted) for name, mean in means.items()}
+    sums = {name: Sum(_scalar(key, name, mean) * counted, counted) for name, mean in means.items()}
     return BatchResult(returned["loss"], counted, sums)
 
 
-def _scalar(name: str, value: Any) -> torch.Tensor | float:
+def _scalar(key: str, name: str, value: Any) -> torch.Tensor | float:
     if name == "samples":
-        raise ConfigError("compute_loss cannot return 'samples', since val_samples is taken.")
+        raise ConfigError(f"{key} cannot return 'samples', since val_samples is taken.")
     if isinstance(value, numbers.Real):
         return float(value)
     if isinstance(value, torch.Tensor) and value.numel() == 1:
         return value.detach().reshape(()).double()
-    raise ConfigError(f"compute_loss must return one number as {name!r}.")
+    raise ConfigError(f"{key} must return one number as {name!r}.")
 
 
 def _zero_if_nothing_counts(

@@ -5,6 +5,7 @@ import logging
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -20,6 +21,8 @@ from ray_wds.training.named import (
     resolve,
     takes_any_keyword,
 )
+from ray_wds.training.parameter_groups import grouped
+from ray_wds.training.sharding import is_sharded, placed_like
 
 log = logging.getLogger(__name__)
 
@@ -64,24 +67,39 @@ class OptimizerRecipe:
             log.warning("The optimizer takes no %s, so that key has no effect.", name)
 
     def build(
-        self, model: nn.Module, of_loss: list[nn.Parameter], fuse: bool
+        self,
+        model: nn.Module,
+        of_loss: list[nn.Parameter],
+        fuse: bool,
+        scales: dict[nn.Parameter, float],
+        exempt: set[nn.Parameter],
     ) -> torch.optim.Optimizer:
-        """The loss's parameters become a last group. `fuse` applies to the built-in optimizers."""
+        """The loss's parameters come last. `fuse` applies to the built-in optimizers.
+
+        `scales` holds shares of the rate, and `exempt` the parameters without weight decay.
+        """
         keywords: dict[str, Any] = dict(self._keywords)
         if fuse and self._factory in _BUILT_IN.values():
             keywords.setdefault("fused", True)
         if "model" in self._named:
             keywords["model"] = model
+        trained: Any = [p for p in model.parameters() if p.requires_grad]
         if self._named[:1] == ["model"]:
-            built = self._factory(**keywords)
+            arguments: list[Any] = []
         elif self._named[:1] == ["model_or_params"] and self._wants_model:
-            built = self._factory(model, **keywords)
+            arguments = [model]
         else:
-            built = self._factory([p for p in model.parameters() if p.requires_grad], **keywords)
+            arguments = [grouped(trained, scales, exempt) if scales or exempt else trained]
+        if (scales or exempt) and (not arguments or arguments[0] is model):
+            raise ConfigError(
+                "This optimizer takes the model and makes its own groups, so it goes with neither "
+                "no_decay nor layer_decay."
+            )
+        built = self._factory(*arguments, **keywords)
         taken = {parameter for group in built.param_groups for parameter in group["params"]}
         rest = [parameter for parameter in of_loss if parameter not in taken]
-        if rest:
-            built.add_param_group({"params": rest, _OF_LOSS: True})
+        for group in grouped(rest, {}, exempt):
+            built.add_param_group(group | {_OF_LOSS: True})
         return built
 
 
@@ -114,6 +132,10 @@ class Optimizer:
         """The first group's rate, before its `lr_scale`."""
         return self._rates[0] / (self.inner.param_groups[0].get("lr_scale") or 1)
 
+    @property
+    def peak_lr(self) -> float:
+        return self._peak_rates[0] / (self.inner.param_groups[0].get("lr_scale") or 1)
+
     def scale_lr(self, factor: float) -> None:
         if self._note_adjustments() or factor != self._applied:
             self._set_rates(factor)
@@ -127,8 +149,8 @@ class Optimizer:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         current = self.state_dict()
         saved_groups, built_groups = list(state["param_groups"]), current["param_groups"]
-        if _OF_LOSS in built_groups[-1] and _OF_LOSS not in saved_groups[-1]:
-            saved_groups.append(built_groups[-1])  # They start fresh, as their values may.
+        if _OF_LOSS not in saved_groups[-1]:  # They start fresh, as their values may.
+            saved_groups += [group for group in built_groups if _OF_LOSS in group]
         theirs, ours = (
             _outline(state["kind"], saved_groups),
             _outline(current["kind"], built_groups),
@@ -144,6 +166,10 @@ class Optimizer:
             saved | {key: built[key] for key in settings if key in built}
             for saved, built in zip(saved_groups, built_groups, strict=True)
         ]
+        live = dict(enumerate(p for group in self.inner.param_groups for p in group["params"]))
+        for number in sorted(live.keys() & state["state"].keys()):
+            saved = state["state"][number].items()
+            state["state"][number] = {name: placed_like(each, live[number]) for name, each in saved}
         self.inner.load_state_dict({"state": state["state"], "param_groups": groups})
         for parameter, entries in self.inner.state.items():
             for name, value in entries.items():  # a fused step assumes the parameter's strides
@@ -198,6 +224,13 @@ class LossScaler(torch.amp.GradScaler):
         if state_dict:
             super().load_state_dict(state_dict)
 
+    def _unscale_grads_(self, optimizer: Any, *arguments: Any, **keywords: Any) -> Any:
+        """torch lets the ranks agree on an overflow only if the first gradient is sharded."""
+        parameters = [p for group in optimizer.param_groups for p in group["params"]]
+        ordered = sorted(parameters, key=is_sharded, reverse=True)
+        reordered: Any = SimpleNamespace(param_groups=[{"params": ordered}])
+        return super()._unscale_grads_(reordered, *arguments, **keywords)
+
 
 def _peak_rate(group: dict[str, Any], defaults: dict[str, Any]) -> float:
     """timm leaves `lr_scale` to the schedule. Others have applied it, and only keep a note."""
@@ -219,6 +252,9 @@ class LrSchedule:
 
     kind: str | Callable[[float], float]
     warmup_epochs: float = 0
+    warmup_steps: int = 0
+    floor: float = 0  # the share of the peak rate at which a shape ends
+    cooldown: float = 0.2  # the share of the run in which "wsd" decays
     milestones: Sequence[float] | None = None  # in epochs
     gamma: float = 0.1
     epochs: float = math.inf
@@ -231,21 +267,29 @@ class LrSchedule:
         """Return the share of the peak rate for the step that follows these."""
         if self.fixed_steps_per_epoch:
             samples_seen = step * self.global_batch
+        if step < self.warmup_steps:
+            return (step + 1) / self.warmup_steps
         warmup = self.warmup_epochs * self.samples_per_epoch
         if samples_seen < warmup:
             return min(1.0, (samples_seen + self.global_batch) / warmup)
         if self.kind == "constant":
             return 1.0
+        if self.warmup_steps:  # An epoch's last step may be short.
+            steps_per_epoch = math.ceil(round(self.samples_per_epoch / self.global_batch, 6))
+            epochs, steps = divmod(self.warmup_steps, steps_per_epoch)
+            warmup = epochs * self.samples_per_epoch + steps * self.global_batch
         samples_left = ((self.max_steps or math.inf) - step) * self.global_batch
         total = min(self.epochs * self.samples_per_epoch, samples_seen + samples_left)
-        done = min(1.0, (samples_seen - warmup) / max(1, total - warmup))
+        if self.kind == "multistep":
+            milestones = [total / 2, total * 3 / 4]
+            if self.milestones is not None:
+                milestones = [epochs * self.samples_per_epoch for epochs in self.milestones]
+            return max(self.floor, self.gamma ** sum(samples_seen >= each for each in milestones))
+        start = max(warmup, total * (1 - self.cooldown)) if self.kind == "wsd" else warmup
+        done = min(1.0, max(0.0, samples_seen - start) / max(1, total - start))
+        return self.floor + (1 - self.floor) * self._shape(done)
+
+    def _shape(self, done: float) -> float:
         if callable(self.kind):
             return as_number(f"What lr_schedule returns for {done:g}", self.kind(done))
-        if self.kind == "linear":
-            return 1 - done
-        if self.kind == "cosine":
-            return (1 + math.cos(math.pi * done)) / 2
-        milestones = [total / 2, total * 3 / 4]  # for "multistep"
-        if self.milestones is not None:
-            milestones = [epochs * self.samples_per_epoch for epochs in self.milestones]
-        return self.gamma ** sum(samples_seen >= milestone for milestone in milestones)
+        return (1 + math.cos(math.pi * done)) / 2 if self.kind == "cosine" else 1 - done

@@ -84,13 +84,17 @@ def rows_of(keys: list[tuple[str, str]], output: Any, labels: Any, is_classifier
         numbers = labels.long().cpu().numpy()
         is_missing = numbers < 0 if is_classifier else numbers == IGNORED_LABEL
         columns["label"] = pa.array(numbers, mask=is_missing)
-    elif isinstance(labels, torch.Tensor):
+    elif isinstance(labels, torch.Tensor) or is_text(labels):
         columns["label"] = _column("target", labels, len(keys))
     return pa.table(columns)
 
 
 def are_class_labels(target: Any) -> bool:
     return isinstance(target, torch.Tensor) and target.ndim == 1 and not target.is_floating_point()
+
+
+def is_text(rows: Any) -> bool:
+    return isinstance(rows, list | tuple) and bool(rows) and all(isinstance(r, str) for r in rows)
 
 
 def _valid_text(text: str) -> str:
@@ -104,6 +108,8 @@ def _valid_character(character: str) -> str:
 
 def _column(what: str, value: Any, rows: int) -> pa.Array:
     """Make a number, nested lists or a struct of each row."""
+    if is_text(value) and len(value) == rows:
+        return pa.array(list(map(_valid_text, value)), pa.string())
     if isinstance(value, tuple):
         value = dict(zip(getattr(value, "_fields", range(len(value))), value, strict=True))
     if isinstance(value, Mapping):

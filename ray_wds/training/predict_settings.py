@@ -1,10 +1,11 @@
 """What a checkpoint records for `predict`, and the config that follows from that."""
 
+import functools
 import importlib.util
 import inspect
 import re
 import sysconfig
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -16,12 +17,20 @@ from ray_wds.base.migrations import upgrade_run_record
 from ray_wds.training.config_keys import PREDICT_KEYS, RECORDED, RECORDED_PAIRS, same_shards
 from ray_wds.training.config_record import holds_secret, plain
 from ray_wds.training.loaders import DEFAULT_BATCH_SIZE
-from ray_wds.training.named import load
-from ray_wds.training.train_config import TrainConfig, with_changes
+from ray_wds.training.named import load, resolve
+from ray_wds.training.train_config import TrainConfig, top_key, with_changes
 from ray_wds.vision import ImageClassification
 
 ARGUMENTS = ("model_args", "transform_args", "loss_args")
-CALLABLES = ("model", "transform", "val_transform", "collate_fn", "val_collate_fn", "compute_loss")
+CALLABLES = (
+    "model",
+    "transform",
+    "val_transform",
+    "collate_fn",
+    "val_collate_fn",
+    "compute_loss",
+    "encode",
+)
 # A checkpoint may name these, under today's modules or an earlier release's.
 _BUILT_IN = re.compile(
     r"ray_wds\.vision(\.\w+)?:(Images|ImageClassification)"
@@ -108,18 +117,25 @@ class Settings:
 
 
 def settings_for(
-    parts: Mapping[str, Any], shards: Any, changes: Mapping[str, Any], trust: bool
+    parts: Mapping[str, Any],
+    shards: Any,
+    changes: Mapping[str, Any],
+    trust: bool,
+    keys: Collection[str] = PREDICT_KEYS,
 ) -> Settings:
-    """Make the config to predict with, from a checkpoint's `parts` and the user's `changes`."""
+    """Make the config to predict with, from a checkpoint's `parts` and the user's `changes`.
+
+    Of the checkpoint, only `keys` are taken.
+    """
     saved, data = upgrade_run_record(dict(parts))
     given = with_changes({}, changes)
-    values = _recorded_values(saved, data, given)
+    values = {k: v for k, v in _recorded_values(saved, data, given).items() if k in keys}
 
     def is_replaced(dotted: str) -> bool:
         return any(f"{dotted}.".startswith(f"{key}.") for key in changes)
 
     names = {key: name for key, name in _names_in(values).items() if not is_replaced(key)}
-    lost = [key for key in data["withheld"] if not is_replaced(key)]
+    lost = [key for key in data["withheld"] if top_key(key) in keys and not is_replaced(key)]
     lost += [key for key, name in names.items() if not _can_be_made(key, name, parts, trust)]
     notices = []
     for key in lost:
@@ -137,6 +153,13 @@ def settings_for(
         raise ConfigError(f"The checkpoint's compute_loss needs {listed(lost)}. Pass that again.")
     if lacks_loss:
         values |= {"loss": None, "loss_args": None}
+    start = values.pop("init_from", None)
+    if start and parts.get("frozen") and "init_from" not in given:
+        if not (trust or start.startswith("/")):  # any other location may be a command
+            raise ConfigError(
+                f"The checkpoint's frozen weights are in {start}. Pass that as init_from."
+            )
+        values["init_from"] = start
 
     unread = sorted(given.keys() - PREDICT_KEYS)
     if unread:
@@ -148,10 +171,18 @@ def settings_for(
         values["counts"] = False if values.get("counts") is False else None
         if not same_shards(given.get("val_shards"), shards):
             values["val_select"] = None
+    encode = values.pop("encode", None)
+    if encode is not None:  # A global loss depends on the batch, so it would score nothing.
+        values |= {"loss_args": None, "metrics": None}
+        values["compute_loss"] = functools.partial(_encodings, resolve("encode", encode))
     config = TrainConfig(train_shards=shards, val_shards=shards, **values)
     collate = plain(config.val_collate_fn or config.collate_fn)
     is_the_runs = collate == (saved.get("val_collate_fn") or saved.get("collate_fn"))
     return Settings(config, lacks_loss, data["grouped"] and is_the_runs, notices)
+
+
+def _encodings(encode: Any, model: Any, batch: Any) -> dict[str, Any]:
+    return {"output": tuple(encode(model, batch)), "target": ()}
 
 
 def _recorded_values(
@@ -181,7 +212,7 @@ def _names_in(values: Mapping[str, Any]) -> dict[str, str]:
         if isinstance(entries, Mapping):
             named |= {f"{key}.{name}": entry for name, entry in entries.items()}
     names = {key: name for key, name in named.items() if isinstance(name, str) and ":" in name}
-    return {key: name for key, name in names.items() if not name.startswith("timm/")}
+    return {key: name for key, name in names.items() if not name.startswith(("timm/", "hf/"))}
 
 
 def _can_be_made(key: str, name: str, parts: Mapping[str, Any], trust: bool) -> bool:

@@ -18,45 +18,64 @@ from ray_wds.loader.loader import Loader
 from ray_wds.loader.stages import options_of
 from ray_wds.source.class_names import agreed_classes, class_lists
 from ray_wds.training import assembly, loaders, transforms
-from ray_wds.training.checkpoint import CheckpointFile, Weights
+from ray_wds.training.checkpoint import CheckpointFile
+from ray_wds.training.checkpointer import read_best
 from ray_wds.training.config_record import plain
-from ray_wds.training.errors import CheckpointError
-from ray_wds.training.evaluation import Evaluator, Keys, MicroBatch, Scorer
-from ray_wds.training.group import Group
+from ray_wds.training.evaluation import Evaluator, Scorer
+from ray_wds.training.group import Group, loaded_once
 from ray_wds.training.losses import IGNORED_LABEL
 from ray_wds.training.named import named_parameters, resolve, takes
-from ray_wds.training.objective import PairObjective, is_pair, logits_in
-from ray_wds.training.predict_rows import Checked, are_class_labels, checked, rows_of
+from ray_wds.training.objective import (
+    BatchResult,
+    MicroBatch,
+    OwnObjective,
+    PairObjective,
+    is_pair,
+    logits_in,
+)
+from ray_wds.training.predict_rows import Checked, are_class_labels, checked, is_text, rows_of
 from ray_wds.training.predict_settings import settings_for
+from ray_wds.training.trained import Trained, without_checkpoint
 from ray_wds.training.validation import find_metrics
 
 log = logging.getLogger(__name__)
 
+Keys = list[tuple[str, str]]  # each sample's key and shard
+
 _MODEL_KEYS = ("model", "model_args")
+_NO_LOSS = torch.zeros(())  # stands in where there is only an output
 
 
 class Predictor:
-    """Builds the checkpoint's model, and runs it over shards."""
+    """Builds the checkpoint's model, or without one the model that is given, and runs it."""
 
     def __init__(
         self,
-        file: CheckpointFile,
+        file: CheckpointFile | None,
         shards: Any,
         changes: Mapping[str, Any],
         ema: bool | None,
         trust: bool,
         group: Group,
     ) -> None:
-        self._parts, self._origin, self._group = file.parts(), file.origin, group
+        self._group = group
+        self._parts, changes = (file.parts(), changes) if file else without_checkpoint(changes)
         settings = settings_for(self._parts, shards, changes, trust)
         self.config = config = settings.config
         self._lacks_loss, self._takes_groups = settings.lacks_loss, settings.takes_groups
-        self._normalising = file.normalising()
-        self._weights = _weights_to_use(self._parts, ema, file.origin)
         for notice in settings.notices:
             self._say(notice, logging.WARNING)
-        self._objective = assembly.new_objective(config, group.device)
+        self._trained = trained = Trained(
+            config, file, ema, lambda at: loaded_once(group, lambda: read_best(at)), group.device
+        )
+        self._origin = trained.file.origin if trained.file else plain(config.model)
+        self._normalising = transforms.declared_normalising(config, trained.model)
+        if trained.file:
+            self._normalising = trained.file.normalising()
+        self._objective = assembly.new_objective(config, group)
         self._objective.loss.load_state_dict(self._parts.get("loss", {}))
+        if isinstance(self._objective, OwnObjective):
+            self._objective.default_loss = _NO_LOSS
         self._loader = self._new_loader()
         self.classes = group.from_first(self._check_classes)
 
@@ -66,53 +85,47 @@ class Predictor:
         On rank 0, `write` gets every sample's row: in the source's order, if its shards are local.
         """
         config, group, loader = self.config, self._group, self._loader
-        total = len(loader.source) if loader is not None and group.is_first else 0
-        which = "averaged weights" if self._weights == "ema" else "weights"
+        total = len(loader.source) if group.is_first else 0
+        which = "averaged weights" if self._trained.part == "ema" else "weights"
         self._say(
             f"Predicting with the {which} of {self._origin}, on {group.describe()}. "
             f"Samples: {total:,}."
         )
         task = Task("Predicting", total, "samples", log_every_s=config.log_every_s)
-        tables: list[pa.Table] = []  # of this rank's step
+        scorer = Scorer(find_metrics(config.metrics), group)
 
-        def eval_step(micro_batch: MicroBatch, scorer: Scorer) -> None:
-            batch, keys = _as_checked(micro_batch.batch), micro_batch.keys
-            found = self._run(model, batch.whole, keys, scorer)  # scored whole, as in validation
-            if write and batch.singles is None:
-                tables.append(rows_of(keys, *found))
-            elif write and batch.singles:
-                for key, single in zip(keys, batch.singles, strict=True):
-                    if single is not None:
-                        tables.append(rows_of([key], *self._run(model, single, [key], None)))
+        def eval_step(passes: list[MicroBatch]) -> None:
+            tables = []
+            for given, _, keys in (each for each in passes if each.samples):
+                batch = _as_checked(given)
+                found = self._run(model, batch.whole, keys, scorer)  # whole, as in validation
+                if write and batch.singles is None:
+                    tables.append(rows_of(keys, *found))
+                elif write and batch.singles:
+                    for key, single in zip(keys, batch.singles, strict=True):
+                        if single is not None:
+                            tables.append(rows_of([key], *self._run(model, single, [key], None)))
+            for table in itertools.chain(*group.gather(tables)) if write else ():
+                write(table)  # type: ignore[misc]
 
-        def after_step(*_: int) -> None:
-            if write:
-                for table in itertools.chain(*group.gather(tables)):
-                    write(table)
-                tables.clear()
-            if loader is not None:
-                task.advance(loader.batch_info.global_samples)
-
-        with contextlib.nullcontext() if loader is None else contextlib.closing(loader):
-            model = nn.Module() if loader is None else self._new_model(loader.peek()[0])
+        with contextlib.closing(loader):
+            model = self._ready_model(loader.peek()[0])
             evaluator = Evaluator(
-                model=model,
-                objective=self._objective,
-                loader=loader,
-                metrics=find_metrics(config.metrics),
-                group=group,
-                seed=config.seed,
+                model=model, objective=self._objective, loader=loader, group=group, seed=config.seed
             )
-            scores = evaluator.evaluate(after_step, eval_step=eval_step)
-        if scores is None:
-            raise Preempted
+            if not evaluator.run(
+                eval_step, lambda *_: task.advance(loader.batch_info.global_samples)
+            ):
+                raise Preempted
+        scores = scorer.over_ranks("val")
+        skipped = 0 if evaluator.is_idle else loader.skipped_samples
+        totals = group.sum_by_name({"skipped": skipped, "lack_loss": self._lacks_loss})
+        if totals["lack_loss"]:
+            del scores["val_loss"]
         if not scores["val_samples"]:
             self._say("There are no metrics: no sample had a label that fits the output.")
             scores = {}
-        if self._lacks_loss:
-            scores.pop("val_loss", None)
-        skipped = group.sum_by_name({"n": 0 if loader is None else loader.skipped_samples})["n"]
-        return scores | ({"skipped_samples": int(skipped)} if skipped else {})
+        return scores | ({"skipped_samples": int(totals["skipped"])} if totals["skipped"] else {})
 
     def _run(
         self, model: nn.Module, batch: Any, keys: Keys, scorer: Scorer | None
@@ -133,7 +146,9 @@ class Predictor:
                 _check_labels(target, output.shape[1], keys, objective.loss.ignored_label)
             elif are_class_labels(target) and objective.loss.cross_entropy:
                 samples = 0  # features, of which a cross-entropy means nothing
-            if scorer and samples and target is not None:
+            if is_text(output) and target is not None:  # for metrics such as a word error rate
+                result = BatchResult(_NO_LOSS, samples, {}, output, target, samples)
+            elif scorer and samples and target is not None:
                 scored = (raw, target) if labelled is None else (output[labelled], target[labelled])
                 result = objective.loss_and_metrics(*scored, samples, top=True)
         else:  # `compute_loss` gives the output, so it gets a label for every sample
@@ -149,6 +164,7 @@ class Predictor:
                 some = inputs[labelled], target[labelled]
                 result = objective.eval_step(model, some, samples, with_output=True)
         if scorer and samples and result is not None:
+            self._lacks_loss |= result.loss is _NO_LOSS
             scorer.add(result, samples)
         return output, target, is_classifier
 
@@ -178,7 +194,7 @@ class Predictor:
         had_accuracy = not {"train_acc", "val_acc"}.isdisjoint(self._parts["metrics"])
         return fits and (had_accuracy or (self._has_preset and is_models_own))
 
-    def _new_loader(self) -> Loader | None:
+    def _new_loader(self) -> Loader:
         config, group = self.config, self._group
         transform: Any = transforms.unchecked_transform(config, False, self._normalising)
         self._has_preset = "missing_label" in options_of(transform)
@@ -197,24 +213,17 @@ class Predictor:
         size = loaders.first_global_batch(config, group.size)
         return loaders.val_loader(config, source, group, size, **options)
 
-    def _new_model(self, example: Any) -> nn.Module:
-        config, objective = self.config, self._objective
-        model = assembly.new_model(config, self._group.device, fetch_weights=False)
+    def _ready_model(self, example: Any) -> nn.Module:
+        config, model, device = self.config, self._trained.model, self._group.device
         example = _as_checked(example).whole
         if config.compute_loss is None and not is_pair(example):
             example = example, None
-        assembly.make_ready(config, model, objective, example)
-        try:
-            Weights(model).load_state_dict(self._parts[self._weights])
-        except CheckpointError as error:
-            raise CheckpointError(f"Cannot predict with {self._origin}: {error}.") from None
-        for name in ("model", "ema", "optimizer"):
-            self._parts.pop(name, None)
-        assembly.compile_if_asked(config, model)
+        assembly.make_ready(config, model, self._objective, example, device)
+        self._trained.load()
+        assembly.compile_if_asked(config, model.to(device))
         return model
 
     def _check_classes(self) -> list[Any]:
-        assert self._loader is not None
         trained_on = self._parts.get("data", {}).get("classes", [])
         lists = {self._origin: trained_on} | class_lists(self._loader.source.shard_list)
         try:
@@ -232,14 +241,6 @@ class Predictor:
 
 def _as_checked(batch: Any) -> Checked:
     return batch if isinstance(batch, Checked) else Checked(batch)
-
-
-def _weights_to_use(parts: Mapping[str, Any], ema: bool | None, origin: str) -> str:
-    if ema is None:
-        ema = str(parts["config"].get("best_metric")).startswith("val_ema_")
-    if ema and "ema" not in parts:
-        raise ConfigError(f"{origin} has no averaged weights: its run had no ema_decay.")
-    return "ema" if ema else "model"
 
 
 def _check_labels(labels: torch.Tensor, classes: int, keys: Keys, ignored: int) -> None:

@@ -9,10 +9,20 @@ from ray_wds.trackers import check_trackers
 from ray_wds.training import assembly, loaders, transforms
 from ray_wds.training.callbacks import find_callbacks
 from ray_wds.training.named import resolve
-from ray_wds.training.train_config import TrainConfig, validates
+from ray_wds.training.train_config import (
+    TrainConfig,
+    own_parts,
+    set_of_metric,
+    takes_pairs,
+    validates,
+    validation_sets,
+)
 from ray_wds.training.validation import find_metrics
 
-_CALLABLES = ("loss", "compute_loss", "collate_fn", "val_collate_fn", "batch_transform")
+_CALLABLES = (
+    *("loss", "compute_loss", "encode", "global_loss"),
+    *("collate_fn", "val_collate_fn", "batch_transform"),
+)
 _OF_ANY_RUN = ("train_loss", "train_acc", "val_loss", "val_acc", "val_acc5")
 _COUNTERS = (
     *("epoch", "step", "samples_seen", "lr", "val_samples"),
@@ -26,12 +36,13 @@ def check_names(config: TrainConfig) -> None:
     assembly.optimizer_recipe(config)
     check_trackers(config.trackers)
     find_callbacks(config.callbacks)
-    for train in (True, False):
-        transforms.transform_for(config, train, {})
+    transforms.transform_for(config, True, {})
+    for each in (config, *validation_sets(config).values()):
+        transforms.transform_for(each, False, {})
+        for key in _CALLABLES:
+            if getattr(each, key) is not None:
+                resolve(key, getattr(each, key))
     transforms.check_decoded_cache(config)
-    for key in _CALLABLES:
-        if getattr(config, key) is not None:
-            resolve(key, getattr(config, key))
     if ":" in str(config.lr_schedule):
         resolve("lr_schedule", config.lr_schedule)
     if config.metrics and not validates(config):
@@ -48,15 +59,26 @@ def check_metric(config: TrainConfig, key: str, name: str) -> None:
         return
     if name.startswith("val_") and not validates(config):
         raise ConfigError(f"Ranking by {name} needs val_shards or val_split.")
-    if name in _COUNTERS or name in _of_mixture(config):
+    sets, (its_set, bare) = validation_sets(config), set_of_metric(config, name)
+    if name.startswith("val_") and not its_set and all(own_parts(config, each) for each in sets):
+        raise ConfigError(
+            f"No validation set is pooled, so there is no {name}. Name one, as in "
+            f"val_{next(iter(sets))}_loss."
+        )
+    if bare in _COUNTERS or name in _of_mixture(config):
         return
     if name.startswith("val_ema_") and not config.ema_decay:
         raise ConfigError(f"Ranking by {name} needs ema_decay.")
-    own = [f"val_{metric}" for metric in find_metrics(config.metrics)]
-    of_model = name.replace("val_ema_", "val_", 1)
-    has_any_name = config.compute_loss is not None and name.startswith(("train_", "val_"))
+    scored = sets.get(its_set, config)
+    own = [f"val_{metric}" for metric in find_metrics(scored.metrics)]
+    of_model = bare.replace("val_ema_", "val_", 1)
+    has_any_name = not takes_pairs(scored) and name.startswith(("train_", "val_"))
     if not (has_any_name or of_model in _OF_ANY_RUN or of_model.startswith(tuple(own))):
-        raise unknown(key, name, [*_OF_ANY_RUN, *own, *_COUNTERS, *_of_mixture(config)])
+        known = [*_OF_ANY_RUN, *own]
+        known += [
+            each.replace("val_", f"val_{label}_") for each in known for label in sets if label
+        ]
+        raise unknown(key, name, [*dict.fromkeys(known), *_COUNTERS, *_of_mixture(config)])
 
 
 def _of_mixture(config: TrainConfig) -> list[str]:
@@ -85,8 +107,8 @@ def check_shards(config: TrainConfig, world_size: int, count: bool) -> None:
         check_enough(
             sizes.schedule(int(train.shard_list.counts.sum()), world_size), train.shard_list
         )
-    if validates(config):
-        val = _reachable(loaders.source_for(config, train=False))
+    for each in validation_sets(config).values():
+        val = _reachable(loaders.source_for(each, train=False))
         if count and _is_kept(val):
             check_enough(
                 Sizes().schedule(int(val.shard_list.counts.sum()), world_size=1), val.shard_list

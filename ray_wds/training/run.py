@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import logging
 import math
 import uuid
@@ -13,20 +14,20 @@ from torch import nn
 from ray_wds.base.errors import ConfigError, listed, printable, tidy, unknown
 from ray_wds.training import assembly, loaders
 from ray_wds.training.callbacks import Callbacks, RunView
-from ray_wds.training.checkpoint import CheckpointFile, Weights, fitted_weights
-from ray_wds.training.checkpointer import Checkpointer, RunState
+from ray_wds.training.checkpoint import CheckpointFile, Weights
+from ray_wds.training.checkpointer import Checkpointer, Content, RunState
 from ray_wds.training.config_record import plain_values
 from ray_wds.training.ema import Ema
 from ray_wds.training.errors import CheckpointError
-from ray_wds.training.evaluation import Evaluator
-from ray_wds.training.group import Group, loaded_once
+from ray_wds.training.frozen import Frozen, fill_in, start_from
+from ray_wds.training.group import Group
 from ray_wds.training.host import Host, Metrics
 from ray_wds.training.losses import hugging_face_parts
 from ray_wds.training.meter import Meter
 from ray_wds.training.predict_settings import record_of
-from ray_wds.training.train_config import TrainConfig, validates
+from ray_wds.training.train_config import TrainConfig, own_parts, set_of_metric, validation_sets
 from ray_wds.training.transforms import declared_normalising, transform_for
-from ray_wds.training.validation import Validation, find_metrics
+from ray_wds.training.validation import Validation, ValidationSet, find_metrics
 
 log = logging.getLogger(__name__)
 
@@ -79,16 +80,16 @@ class Run:
         self, config: TrainConfig, host: Host, checkpointer: Checkpointer, group: Group
     ) -> None:
         self._config, self._group = config, group
-        file = own = loaded_once(group, checkpointer.latest)
+        self._strategy = strategy = assembly.new_strategy(config, group)
+        file = own = strategy.read(checkpointer.latest)
         self.host_has_result = own is not None and group.from_first(
             lambda: host.has_reported(own.origin)
         )
-        first = None  # the weights that a new run starts from
+        first = None  # the weights that a new run starts from, or that a checkpoint has left out
         if file is None and config.resume_from:
-            file = loaded_once(group, lambda: checkpointer.read(config.resume_from))
-        elif file is None and config.init_from:
-            first = loaded_once(group, lambda: checkpointer.read(config.init_from))
-        strategy = assembly.new_strategy(config, group)
+            file = strategy.read(lambda: checkpointer.read(config.resume_from))
+        if config.init_from and (file is None or file.part("frozen")):
+            first = strategy.read(lambda: checkpointer.read(config.init_from))
         self.state = state = RunState(file, group, strategy.is_sharded)
         saved_best = file.parts().get("best", {}) if file else {}
         best = assembly.new_best(config, saved_best)
@@ -102,7 +103,7 @@ class Run:
         if own is None:  # It may continue another run, but is not that run.
             progress.run_id, progress.was_stopped = new_id, False
 
-        model = self._new_model(file or first)
+        model = self._new_model([each for each in (file, first) if each])
         transform = transform_for(config, True, self._normalising)
         loader = loaders.train_loader(config, group, progress.global_batch, transform)
         self.loader = state.add("loader", loader)
@@ -117,11 +118,14 @@ class Run:
 
         self.learner = learner = assembly.new_learner(config, model, strategy, group, loader)
         model, loss = learner.model, learner.objective.loss
-        weights = state.add("model", Weights(model))
         if first is not None:
-            weights.load_state_dict(fitted_weights(model, first.weights(), first.origin))
+            start_from(first, model)
             with contextlib.suppress(CheckpointError):  # a loss for other classes starts fresh
-                loss.load_state_dict(first.loss_weights())
+                loss.load_state_dict(first.part("loss"))
+        self._frozen = None if config.save_frozen else Frozen(model)
+        if file is not None:
+            fill_in(file, model)
+        state.add("model", Weights(model))
         state.add("loss", loss, optional=True)
         state.add("optimizer", learner.optimizer)
         state.add("scaler", learner.scaler)
@@ -129,14 +133,18 @@ class Run:
         if config.ema_decay:
             self.ema = state.add("ema", Ema(model, config.ema_decay), optional=True)
         assembly.compile_if_asked(config, model)
-        self.lr_schedule = assembly.new_schedule(config, loader)
+        self.lr_schedule = assembly.new_schedule(config, loader, learner.optimizer.peak_lr)
 
-        self.validation = self._new_validation() if validates(config) else None
+        sets = [self._new_set(name, each) for name, each in validation_sets(config).items()]
+        self.validation = Validation(sets, self.ema, strategy) if sets else None
+        if config.val_every_steps and sets:
+            loader.leave_room_for(max((each.loader for each in sets), key=len))
         now, then = plain_values(config), state.take_saved("config")
         if any(then.get(key, now[key]) != now[key] for key in ("val_shards", "val_select")):
             progress.scored_step = 0  # so a finished run validates on what it is given
         if self.validation and best.metric and not best.metric.startswith("train_"):
-            best.data = group.from_first(self.validation.describe)
+            its_set, _ = set_of_metric(config, best.metric)
+            best.data = group.from_first(functools.partial(self.validation.describe, its_set))
             if (
                 saved_best.get("ignores_tokens")
                 and config.compute_loss
@@ -145,9 +153,8 @@ class Run:
                 saved_best.clear()  # Its loss is now a mean over tokens, and was over samples.
         self.best = state.add("best", best, optional=True)
         view = RunView(model, learner.optimizer.inner, group.rank)
-        self.callbacks = state.add(
-            "callbacks", Callbacks(config.callbacks, view, group), optional=True
-        )
+        callbacks = Callbacks(config.callbacks, view, group, strategy.gathered_on_call)
+        self.callbacks = state.add("callbacks", callbacks, optional=True)
         drawn = round(
             progress.samples_seen * loader.source.shard_list.samples_per_item
         )  # unless stored
@@ -161,10 +168,11 @@ class Run:
         if file is not None:
             self._say(f"Resuming from {file.origin}, at step {progress.step:,}.")
 
-    def record(self) -> dict[str, Any]:
-        """Return the entries of a checkpoint that only describe the run."""
+    def snapshot(self) -> Content:
+        """Return a checkpoint's content on rank 0, with the entries that only describe the run."""
         data = self._about_data | record_of(self._config) | {"normalising": self._normalising}
-        return {"metrics": self.metrics, "config": plain_values(self._config), "data": data}
+        record = {"metrics": self.metrics, "config": plain_values(self._config), "data": data}
+        return self.state.snapshot(record, self._frozen.unchanged() if self._frozen else {})
 
     def mistake(self) -> ConfigError | None:
         """Return why the run cannot be doing what was meant, to raise once this step is stored."""
@@ -183,39 +191,46 @@ class Run:
 
     def close(self) -> None:
         self.loader.close()
-        if self.validation and self.validation.evaluator.loader is not None:
-            self.validation.evaluator.loader.close()
+        for each in self.validation.sets if self.validation else ():
+            each.loader.close()
 
-    def _new_model(self, earlier: CheckpointFile | None) -> nn.Module:
+    def _new_model(self, files: list[CheckpointFile]) -> nn.Module:
         """Build the model, and note how the inputs of its first weights were normalised."""
         config, group = self._config, self._group
-        model = assembly.new_model(config, group.device, earlier is None and group.is_first)
+        model = assembly.new_model(
+            config,
+            group.device,
+            fetch_weights=group.is_first and all(file.part("frozen") for file in files),
+            is_loaded=bool(files),
+            needs_values=group.is_first or not self._strategy.is_sharded,
+        )
         self._normalising = group.from_first(
-            lambda: earlier.normalising() if earlier else declared_normalising(config, model)
+            lambda: files[0].normalising() if files else declared_normalising(config, model)
         )
         if self._normalising:
             self._say(f"The weights expect the normalising {self._normalising}.")
         return model
 
-    def _new_validation(self) -> Validation:
-        config, group = self._config, self._group
+    def _new_set(self, name: str, config: TrainConfig) -> ValidationSet:
+        """`config` is the set's own."""
+        group, own = self._group, own_parts(self._config, name)
         source = loaders.source_for(config, train=False, beside=self.loader.source)
         if config.val_split and self.progress.step:  # the loader's state was of these shards too
             source.shard_list.vouch()
         transform = transform_for(config, False, self._normalising)
         size = self.progress.global_batch
-        loader = loaders.val_loader(config, source, group, size, transform=transform)
-        if config.val_every_steps and loader is not None:
-            self.loader.leave_room_for(loader)
-        evaluator = Evaluator(
+        if own.get("batch_size"):
+            size = loaders.first_global_batch(config, group.size)
+        return ValidationSet(
+            name=name,
+            is_pooled=not own,
             model=self.learner.model,
-            objective=self.learner.objective,
-            loader=loader,
+            objective=assembly.objective_for_set(self._config, name, self.learner.objective, group),
+            loader=loaders.val_loader(config, source, group, size, transform=transform),
             metrics=find_metrics(config.metrics),
             group=group,
             seed=config.seed,
         )
-        return Validation(evaluator, self.ema)
 
     def _say(self, message: str) -> None:
         if self._group.is_first:

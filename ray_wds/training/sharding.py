@@ -46,4 +46,5 @@ def placed_like(saved: Any, live: Any) -> Any:
         return saved
     from torch.distributed.tensor import distribute_tensor
 
-    return distribute_tensor(saved, live.device_mesh, live.placements, src_data_rank=None)
+    placed = distribute_tensor(saved, live.device_mesh, live.placements, src_data_rank=None)
+    return placed.clone()  # which lets go of the whole

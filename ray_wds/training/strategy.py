@@ -1,9 +1,8 @@
-"""How the ranks share one model. The step and the checkpoints know only `Strategy`."""
+"""How the ranks share one model. The step and validation know only `Strategy`."""
 
 import contextlib
 import logging
 import sys
-from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Any
 
@@ -13,53 +12,52 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.parallel import DistributedDataParallel
 
 from ray_wds.base.errors import ConfigError
-from ray_wds.training.group import Group
+from ray_wds.training.checkpoint import CheckpointFile
+from ray_wds.training.group import Group, loaded_once
 
 log = logging.getLogger(__name__)
 
+Context = contextlib.AbstractContextManager[Any]
 _AS_IS = contextlib.nullcontext()
 
 
-class Strategy(ABC):
-    """Spreads a model over the ranks. Every rank calls each method, in the same order."""
+class Strategy:
+    """Each rank holds the whole model: in DDP, or bare if there is one rank. `fsdp` has the other.
 
-    is_sharded = False  # whether each rank holds only a part, so that none can compute alone
+    Every rank calls each method, in the same order.
 
-    @abstractmethod
-    def prepare(self, model: nn.Module) -> nn.Module:
-        """Replace what layers or parameters it must. The optimizer is built from the result."""
+    Attributes:
+        is_sharded: Whether each rank holds only a part, so that none can compute alone.
+        gathered_parameters: Where a backward pass puts the gradients of sharded parameters first.
+    """
 
-    @abstractmethod
-    def wrap(self, module: nn.Module, ignored: list[str]) -> Callable[..., torch.Tensor]:
-        """Return the module's forward pass, whose backward averages gradients over the ranks.
-
-        `ignored` names the parameters and buffers that must not be touched.
-        """
-
-    @abstractmethod
-    def syncing(self, sync: bool) -> contextlib.AbstractContextManager[Any]:
-        """Enclose a forward and backward pass. Without `sync`, its gradients only accumulate."""
-
-    @abstractmethod
-    def clip(self, parameters: list[nn.Parameter], max_norm: float) -> None:
-        """Limit the norm of the whole gradient."""
-
-
-class DataParallel(Strategy):
-    """Each rank holds the whole model: in DDP, or bare if there is one rank."""
+    is_sharded = False
 
     def __init__(self, group: Group, *, sync_bn: bool, find_unused_parameters: bool) -> None:
         self._group, self._sync_bn, self._find_unused = group, sync_bn, find_unused_parameters
         self._ddp: DistributedDataParallel | None = None
+        self.gathered_parameters: list[nn.Parameter] = []
 
-    def prepare(self, model: nn.Module) -> nn.Module:
+    def read(self, read_file: Callable[[], CheckpointFile | None]) -> CheckpointFile | None:
+        """Have rank 0 read a checkpoint, from which each rank can then restore its parts."""
+        return loaded_once(self._group, read_file)
+
+    def converted(self, model: nn.Module) -> nn.Module:
         if self._sync_bn and self._group.device.type == "cuda":
             return with_sync_batch_norm(model)
         if self._sync_bn and self._group.is_first:
             log.info("sync_bn is skipped: SyncBatchNorm needs GPUs.")
         return model
 
+    def place(self, model: nn.Module, blocks: list[nn.Module]) -> None:
+        """Bring the model to the device. The optimizer is built from its parameters afterwards."""
+        model.to(self._group.device)
+
     def wrap(self, module: nn.Module, ignored: list[str]) -> Callable[..., torch.Tensor]:
+        """Return the module's forward pass, whose backward averages gradients over the ranks.
+
+        `ignored` names the parameters and buffers that must not be touched.
+        """
         if self._group.size == 1:
             return module.forward
         # DDP has no public way to leave something out; FSDP and Accelerate use this one too.
@@ -73,10 +71,24 @@ class DataParallel(Strategy):
         )
         return self._ddp
 
-    def syncing(self, sync: bool) -> contextlib.AbstractContextManager[Any]:
+    def syncing(self, sync: bool) -> Context:
+        """Enclose a forward and backward pass. Only the last of a step needs to `sync`."""
         return _AS_IS if sync or self._ddp is None else self._ddp.no_sync()
 
+    def updating(self) -> Context:
+        """Enclose the clipping and the optimizer's step."""
+        return _AS_IS
+
+    def gathered(self) -> Context:
+        """Let any method of the model run outside `wrap`, without a backward pass."""
+        return _AS_IS
+
+    def gathered_on_call(self) -> Context:
+        """Let the model be called like that, and its parameters be changed between the calls."""
+        return _AS_IS
+
     def clip(self, parameters: list[nn.Parameter], max_norm: float) -> None:
+        """Limit the norm of the whole gradient."""
         nn.utils.clip_grad_norm_(parameters, max_norm)
 
 

@@ -10,7 +10,7 @@ from ray_wds.base.migrations import reduce_by_name, upgrade_config
 from ray_wds.base.values import as_field, main_type
 from ray_wds.source.mix import Mix, as_source
 from ray_wds.training import config_keys as topics
-from ray_wds.training.config_keys import Default, Keywords
+from ray_wds.training.config_keys import SET_KEYS, Default, Keywords
 from ray_wds.training.config_record import plain_values
 
 SHARD_KEYS = ("train_shards", "val_shards")  # Each may be a dict of names, and so have entries.
@@ -18,6 +18,9 @@ SHARD_KEYS = ("train_shards", "val_shards")  # Each may be a dict of names, and 
 RIVALS = (
     {"batch_size", "global_batch_size"},
     {"loss", "compute_loss"},
+    {"loss", "global_loss"},
+    {"compute_loss", "global_loss"},
+    {"warmup_epochs", "warmup_steps"},
     *({name, f"optimizer_args.{name}"} for name in ("lr", "momentum", "weight_decay")),
 )
 
@@ -63,6 +66,16 @@ class TrainConfig(  # a dataclass lists the fields of its last base first
                 mix.with_weights(self.mix_weights)
         if self.best_mode and not (self.best_metric or self.patience):
             raise ConfigError("best_mode says which end of best_metric is best, so give that too.")
+        if (self.encode is None) != (self.global_loss is None):
+            raise ConfigError("encode gives its tensors to global_loss, so give both or neither.")
+        if (self.mixup or self.cutmix) and self.encode is not None:
+            raise ConfigError("mixup and cutmix mix class labels, which global_loss does not have.")
+        if self.strategy == "fsdp" and self.find_unused_parameters:
+            raise ConfigError(
+                "Under fsdp all ranks must use the same parameters in a step, so it cannot have "
+                "find_unused_parameters."
+            )
+        validation_sets(self)  # which checks their parts
 
     @classmethod
     def from_dict(cls, values: Mapping[str, Any]) -> "TrainConfig":
@@ -102,6 +115,45 @@ DICT_KEYS = tuple(name for name, field in FIELDS.items() if main_type(field.type
 
 def validates(config: TrainConfig) -> bool:
     return bool(config.val_shards or config.val_split)
+
+
+def takes_pairs(config: TrainConfig) -> bool:
+    """Tell whether the loop itself runs the model, on batches of (input, target)."""
+    return config.compute_loss is None and config.encode is None
+
+
+def validation_sets(config: TrainConfig) -> dict[str, TrainConfig]:
+    """Return each set as the config of a run that validates on it alone. "" names an only one."""
+    if not isinstance(config.val_shards, Mapping):
+        return {"": config} if validates(config) else {}
+    sets = {}
+    for name, given in config.val_shards.items():
+        parts = given if isinstance(given, Mapping) else {"shards": given}
+        changes = {SET_KEYS[part]: value for part, value in parts.items() if value is not None}
+        if "compute_loss" in changes:
+            changes |= dict.fromkeys(("loss", "loss_args", "encode", "global_loss"))
+        if "batch_size" in changes:
+            changes |= {"global_batch_size": None, "grad_accum_steps": 1}
+        try:
+            sets[name] = dataclasses.replace(config, **changes)
+        except ConfigError as error:
+            raise ConfigError(f"In val_shards.{name}: {error}") from None
+    return sets
+
+
+def own_parts(config: TrainConfig, name: str) -> Mapping[str, Any]:
+    """Return what a validation set was given as a dict. A set without any is pooled."""
+    given = config.val_shards[name] if isinstance(config.val_shards, Mapping) else None
+    return given if isinstance(given, Mapping) else {}
+
+
+def set_of_metric(config: TrainConfig, metric: str) -> tuple[str, str]:
+    """Return the named set that a metric scores, or "", and the metric's name without that."""
+    for name in sorted(filter(None, validation_sets(config)), key=len, reverse=True):
+        for prefix in ("val_ema_", "val_"):
+            if metric.startswith(f"{prefix}{name}_"):
+                return name, prefix + metric.removeprefix(f"{prefix}{name}_")
+    return "", metric
 
 
 def with_changes(values: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:

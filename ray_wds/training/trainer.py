@@ -139,7 +139,7 @@ class Trainer:
             is_best=run.best.step == progress.step,
             preempted=preempted,
         )
-        checkpointer.begin(run.state.snapshot(run.record()), result, first=self.journal.upload)
+        checkpointer.begin(run.snapshot(), result, first=self.journal.upload)
         mistake = run.mistake() if validate and not preempted else None
         # A scheduler may stop or pause a trial when it hears of a validation.
         if self.finished or mistake or (validate and self.host.ranks_trials):

@@ -19,7 +19,7 @@ from ray_wds.shards.shard import Sample
 from ray_wds.training.losses import IGNORED_LABEL
 from ray_wds.training.named import load, resolve, takes, with_keywords
 from ray_wds.training.objective import is_pair
-from ray_wds.training.train_config import TrainConfig
+from ray_wds.training.train_config import TrainConfig, takes_pairs
 from ray_wds.vision import ImageClassification
 
 Normalising = Mapping[str, Any]  # the `mean` and `std` that a run's first weights declare, if any
@@ -41,7 +41,7 @@ _AUGMENTS = {
 def transform_for(config: TrainConfig, train: bool, normalising: Normalising) -> Transform:
     """Return the transform, with a check of its labels where the loss is ours."""
     transform = unchecked_transform(config, train, normalising)
-    is_default_loss = config.loss is None and config.compute_loss is None
+    is_default_loss = config.loss is None and takes_pairs(config)
     ignored = (config.loss_args or {}).get("ignore_index", IGNORED_LABEL)
     if isinstance(transform, Stages):  # which check their own labels, and know no ignore_index
         is_ours = is_default_loss or _named(config, train) is None
@@ -139,7 +139,8 @@ def checks_labels(config: TrainConfig) -> bool:
     changers = (config.collate_fn, config.val_collate_fn, config.batch_transform)
     is_all_preset = config.transform is None and config.val_transform is None
     is_checked = config.loss is None or is_all_preset
-    return is_checked and all(changer is None for changer in changers)
+    is_mixed = config.mixup or config.cutmix
+    return is_checked and not is_mixed and all(changer is None for changer in changers)
 
 
 def unmixed(collate: Callable[[Any], Any], samples: list[Any]) -> Any:

@@ -1,5 +1,6 @@
 """Validation in a run: its metrics, which end of each is better, and the best score so far."""
 
+import functools
 import inspect
 import math
 import re
@@ -9,9 +10,12 @@ from typing import Any
 
 from ray_wds.base.errors import ConfigError
 from ray_wds.plan.state import Content
+from ray_wds.source.mix import Mix
 from ray_wds.training.ema import Ema
-from ray_wds.training.evaluation import AfterStep, Evaluator, Scores
+from ray_wds.training.evaluation import AfterStep, Evaluator, Scorer, Scores
 from ray_wds.training.named import resolve
+from ray_wds.training.objective import MicroBatch
+from ray_wds.training.strategy import Strategy
 
 _WORDS = {
     "min": "loss err error mae mape mse rmse l1 l2 nll ppl perplexity wer cer fid ece bpb bpc bpd",
@@ -32,12 +36,22 @@ def find_metrics(metrics: Mapping[str, Any] | None) -> dict[str, Any]:
     return found
 
 
+@dataclass(kw_only=True)
+class ValidationSet(Evaluator):
+    """One of `val_shards`' named sets, or all of them under the name ""."""
+
+    name: str
+    metrics: Mapping[str, Any]
+    is_pooled: bool  # whether it also counts in the scores that name no set
+
+
 @dataclass
 class Validation:
-    """Scores a model, and then its moving average, on the validation set."""
+    """Scores a model, and then its moving average, on each validation set."""
 
-    evaluator: Evaluator
+    sets: list[ValidationSet]
     ema: Ema | None
+    strategy: Strategy
 
     def run(self, after_step: AfterStep) -> Scores | None:
         """Return the metrics, or None on every rank if SIGTERM cuts the validation short."""
@@ -46,21 +60,49 @@ class Validation:
             return scores
         with self.ema.in_model():
             averaged = self._score("val_ema", after_step)
-        return averaged and scores | averaged
+        counts = {f"val_ema_{each.name}_samples" for each in self.sets} | {"val_ema_samples"}
+        return averaged and scores | {n: v for n, v in averaged.items() if n not in counts}
 
-    def describe(self) -> dict[str, Any]:
-        """Tell this validation set from others, wherever it lies."""
-        loader = self.evaluator.loader
-        assert loader is not None  # rank 0 always has one
-        source, samples = loader.source, loader.samples_per_epoch
+    def describe(self, name: str) -> dict[str, Any]:
+        """Tell a named set, or else the pooled ones, from other data, wherever they lie."""
+        sets = [each for each in self.sets if (each.name == name if name else each.is_pooled)]
+        loaders = {each.name: each.loader for each in sets or self.sets[:1]}
+        source = next(iter(loaders.values())).source
+        if not name and "" not in loaders:
+            source = Mix({label: loader.source for label, loader in loaders.items()}).unmixed()
+        samples = sum(loader.samples_per_epoch for loader in loaders.values())
         content = source.shard_list.content.sample(patient=True).dump()
         return {"fingerprint": source.shard_list.fingerprint, "samples": samples, **content}
 
     def _score(self, prefix: str, after_step: AfterStep) -> Scores | None:
-        evaluator = self.evaluator
-        buffers = [*evaluator.model.buffers(), *evaluator.objective.loss.buffers()]
-        evaluator.group.copy_from_first(buffers)  # BatchNorm's differ
-        return evaluator.evaluate(after_step, prefix)
+        group, model = self.sets[0].group, self.sets[0].model
+        of_losses = [buffer for each in self.sets for buffer in each.objective.loss.buffers()]
+        group.copy_from_first([*model.buffers(), *of_losses])  # BatchNorm's differ
+        pooled = [Scorer(each.metrics, group) for each in self.sets if each.is_pooled][:1]
+        scorers = {prefix: pooled[0]} if pooled else {}
+        with self.strategy.gathered():
+            for each in self.sets:
+                fed = pooled if each.is_pooled else []
+                if each.name:
+                    scorers[f"{prefix}_{each.name}"] = own = Scorer(each.metrics, group)
+                    fed = [own, *fed]
+                if not each.run(functools.partial(self._step, each, fed), after_step):
+                    return None
+                if len(self.sets) > 1:  # or each would keep its processes and their memory
+                    each.loader.close()
+        scores: Scores = {}
+        for its_prefix, scorer in scorers.items():
+            its = scorer.over_ranks(its_prefix)
+            for name in scores.keys() & its.keys():
+                raise ConfigError(f"Two scores would be named {name}. Rename a set or a metric.")
+            scores |= its
+        return scores
+
+    def _step(self, of: ValidationSet, scorers: list[Scorer], passes: list[MicroBatch]) -> None:
+        options = scorers[0].wants_output, self.strategy.is_sharded
+        for result, samples in of.objective.eval_steps(of.model, passes, *options):
+            for scorer in scorers:
+                scorer.add(result, samples)
 
 
 def mode_of(name: str, metrics: Mapping[str, Any], hint: str) -> str:

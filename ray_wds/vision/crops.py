@@ -74,10 +74,14 @@ def centre(image: Size, size: Size) -> Crop:
     return Crop.of_box(((image[0] - rows) // 2, (image[1] - columns) // 2, rows, columns), size)
 
 
+def zoomed_side(size: Size) -> int:
+    return round(max(size) * _EVALUATION_ZOOM)
+
+
 def zoomed_centre(image: Size, size: Size) -> Crop:
     """Resize the shorter side to 256/224 of the crop, and take the centre."""
     height, width = used = image
-    short = round(max(size) * _EVALUATION_ZOOM)
+    short = zoomed_side(size)
     long = int(short * max(image) / min(image))
     if short * long > _MOST_ZOOMED_PIXELS:
         # A thin strip would grow to gigabytes, nearly all of it outside the crop.

@@ -94,6 +94,10 @@ class Images(Stages):
     def cache_key(self) -> str:
         return self.__setup.preset.cache_key()
 
+    def preprocessing(self) -> dict[str, Any]:
+        """Return how it resizes, crops and normalises for evaluation, as `export` records it."""
+        return self.__setup.preset.preprocessing()
+
     def prepare_sample(self, sample: Sample, seed: int) -> Prepared:
         """Only find things. Decoding waits for the batch, into which it can then write."""
         setup = self.__setup

@@ -66,6 +66,7 @@ class Preset:
         deviations = _channels("std", usual_std if std is None else std)
         if not (deviations > 0).all():
             raise ConfigError(f"std must be positive, not {std!r}.")
+        self._means, self._deviations = means, deviations
         self._scale_and_shift = 1 / (255 * deviations), -means / deviations
         scales, shifts = (each.expand(3, 1, 1).numpy() for each in self._scale_and_shift)
         self._factors = scales.tobytes(), shifts.tobytes()
@@ -77,6 +78,24 @@ class Preset:
         kept = f"{self._name == 'imagenet'} {self._size}" if is_resized else "as is"
         makers = _RULES, route().kernel is not None, PIL.__version__, torch.__version__
         return f"{'whole' if self._keeps_whole_images else kept} {self._white} {makers}"
+
+    def preprocessing(self) -> dict[str, Any]:
+        """Describe evaluation to other libraries. `resize` is a shorter side, or both sides."""
+        resize: Any = list(self._size) if self._size and self._size_was_given else None
+        crop = None
+        if self._name == "imagenet" and self._size:
+            resize, crop = crops.zoomed_side(self._size), list(self._size)
+        mean, std = (
+            [round(value, 7) for value in each.flatten().expand(3).tolist()]
+            for each in (self._means, self._deviations)
+        )
+        return {
+            "resize": resize,
+            "interpolation": "bilinear",
+            "crop": crop,
+            "mean": mean,
+            "std": std,
+        }
 
     def crop_all(self, items: Items, cache: ArrayCache) -> np.ndarray:
         """Decode and crop `Prepared` samples into N x 3 x height x width bytes."""

@@ -154,9 +154,9 @@ def test_nccl_takes_each_of_our_collectives(nccl):
 
 
 def test_training_under_nccl_with_ddp(nccl, config, monkeypatch):
-    from ray_wds.training.strategy import DataParallel
+    from ray_wds.training.strategy import Strategy
 
-    wrap, wrapped = DataParallel.wrap, []
+    wrap, wrapped = Strategy.wrap, []
 
     def as_one_of_two(strategy, *arguments):
         strategy._group.size = 2
@@ -164,7 +164,7 @@ def test_training_under_nccl_with_ddp(nccl, config, monkeypatch):
         strategy._group.size = 1
         return wrapped[-1]
 
-    monkeypatch.setattr(DataParallel, "wrap", as_one_of_two)
+    monkeypatch.setattr(Strategy, "wrap", as_one_of_two)
     keys = {"epochs": 6, "grad_accum_steps": 2, "sync_bn": True, "process_group_timeout_s": 99}
     keys |= {"model": without_dropout, "channels_last": True, "lr": 0.2}
     assert train_loop(config | keys)["train_acc"] > 0.8

@@ -77,7 +77,8 @@ def test_ranks_stop_together_at_any_moment_and_end_as_an_unbroken_run(config, tm
     assert [stop[:2] for stop in first] == [stop[:2] for stop in second]
     assert {status for status, _, _ in first} == {143}
     starting, stepping, validating, storing = (step for _, step, _ in first)
-    assert (starting, validating, storing) == (0, 17, 17)
+    assert (starting, validating) == (0, 17)
+    assert 17 <= storing <= 34  # Training goes on while a checkpoint is stored.
     assert 2 <= stepping < 17
     assert first[1][2] == (
         f"Stopped by SIGTERM at step {stepping}, which has a checkpoint. "

@@ -2,6 +2,7 @@
 
 import os
 import signal
+import threading
 from pathlib import Path
 
 import torch
@@ -55,3 +56,12 @@ def loss_that_signs_in(output, target):
 
 
 _signed_in = []
+
+
+class AwaitCheckpoint:
+    """A callback that makes each step as slow as a checkpoint in the background."""
+
+    def after_step(self, run):
+        for thread in threading.enumerate():
+            if thread.name == "ray_wds-checkpoint":
+                thread.join()

@@ -14,7 +14,7 @@ from ray_wds import CheckpointError, build_model, train_loop
 from ray_wds.training import group
 from ray_wds.training.group import Group
 from tests.support.processes import Ranks, on_ranks, wait_until
-from tests.support.runs import assert_same_weights, checkpoints, load
+from tests.support.runs import AwaitCheckpoint, assert_same_weights, checkpoints, load
 from tests.support.shards import write_images
 
 RANDOM = {"model": "small_cnn", "preset": "cifar", "image_size": 8, "lr_schedule": "cosine"}
@@ -69,7 +69,8 @@ def test_three_ranks_stop_and_two_go_on_at_the_same_global_batch(config, tmp_pat
 def test_ranks_agree_on_timed_checkpoints_and_need_no_shared_disk(config, tmp_path):
     def run(**more):
         folder = tmp_path / f"node{torch.distributed.get_rank()}"
-        return train_loop(config | {"storage_path": folder, "checkpoint_every_s": 1e-9} | more)
+        timed = {"checkpoint_every_s": 1e-9, "callbacks": [AwaitCheckpoint()]}
+        return train_loop(config | {"storage_path": folder} | timed | more)
 
     on_ranks(2, lambda: run(max_steps=5))
     assert [result["step"] for result in on_ranks(2, run)] == [8, 8]

@@ -65,7 +65,7 @@ def test_torchvisions_weights_with_a_fresh_head(on_images, tmp_path, monkeypatch
     assert whole.fc.weight.equal(published["fc.weight"])
     file.write_bytes(b"damaged")
     assert on_images(**keys | {"max_steps": 3})["progress"]["step"] == 3  # which needs no weights
-    with pytest.raises(ConfigError, match="pretrained needs a torchvision or timm model"):
+    with pytest.raises(ConfigError, match="pretrained needs a published model"):
         on_images("other", pretrained=True)
 
 

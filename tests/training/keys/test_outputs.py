@@ -6,7 +6,7 @@ import time
 import pytest
 from torch.nn.functional import cross_entropy
 
-from tests.support.runs import checkpoints, load
+from tests.support.runs import AwaitCheckpoint, checkpoints, load
 from tests.training.keys.toy import EPOCH, by_hand
 
 
@@ -57,7 +57,8 @@ def test_checkpoint_every_steps_saves_the_weights_of_those_steps_unscored(train,
 
 @pytest.mark.keys("checkpoint_every_s")
 def test_checkpoint_every_s_saves_when_that_time_has_passed_and_no_sooner(train):
-    assert train(name="always", checkpoint_every_s=1e-9).saved_steps == [1, 2, 3, 4, 5, 6]
+    often = train(name="often", checkpoint_every_s=1e-9, callbacks=[AwaitCheckpoint()])
+    assert often.saved_steps == [1, 2, 3, 4, 5, 6]
     assert train(name="never", checkpoint_every_s=3600).saved_steps == [6]
     start = time.monotonic()
     run = train(checkpoint_every_s=0.08, loss=slow_loss, steps_per_epoch=12)

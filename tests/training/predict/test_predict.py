@@ -136,7 +136,7 @@ def test_what_a_checkpoint_cannot_name_must_be_passed(toy, out, tmp_path, caplog
     again = predict(tmp_path / "run", toy["val_shards"], out, **toy | own)
     assert again == pytest.approx({name: trained[name] for name in trained if "val_" in name})
     assert "Only training reads name, storage_path" in caplog.text
-    with pytest.raises(CheckpointError, match=r"Cannot predict with .* weight is \(3, 4\) there"):
+    with pytest.raises(CheckpointError, match=r"Cannot use .* weight is \(3, 4\) there"):
         predict(tmp_path / "run", toy["val_shards"], out, model=Spy, num_classes=4)
     with pytest.raises(ConfigError, match="Did you mean 'batch_size'"):
         predict(tmp_path / "run", toy["val_shards"], out, batchsize=3)

@@ -11,7 +11,7 @@ from tests.support.shards import write_shards
 def schedule_for(tmp_path):
     shards = write_shards(tmp_path, [100])
     loader = Loader(DataSource(shards), global_batch_size=10)
-    return lambda **keys: new_schedule(TrainConfig(train_shards=shards, **keys), loader)
+    return lambda **keys: new_schedule(TrainConfig(train_shards=shards, **keys), loader, 0.1)
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,76 @@
+"""Groups parameters by their weight decay and their layer's share of the learning rate."""
+
+from collections.abc import Sequence
+from fnmatch import fnmatchcase
+from typing import Any
+
+from torch import nn
+
+from ray_wds.base.errors import ConfigError
+from ray_wds.training.blocks import blocks_of
+
+
+def without_decay(modules: Sequence[nn.Module], no_decay: Sequence[str]) -> set[nn.Parameter]:
+    """Return the parameters that `no_decay` means. A pattern matches whole parts of a name."""
+    named = [
+        (name, owner, parameter)
+        for module in modules
+        for prefix, owner in module.named_modules()
+        for name, parameter in owner.named_parameters(prefix, recurse=False)
+    ]
+    found = set()
+    for word in no_decay:
+        matches = {parameter for name, owner, parameter in named if _means(word, name, owner)}
+        if not matches and word not in ("bias", "norm", "embedding"):
+            raise ConfigError(
+                f"no_decay has {word!r}, which is no part of a parameter's name, such as "
+                f"{named[-1][0]}. Use * for any text."
+            )
+        found |= matches
+    return found
+
+
+def _means(word: str, name: str, owner: nn.Module) -> bool:
+    if word == "bias":
+        return "bias" in name.rpartition(".")[2].split("_")  # as in in_proj_bias and bias_ih_l0
+    if word == "norm":
+        return any("Norm" in kind.__name__ for kind in type(owner).__mro__)
+    if word == "embedding":
+        return isinstance(owner, nn.Embedding | nn.EmbeddingBag)
+    return fnmatchcase(f".{name}.", f"*.{word}.*")
+
+
+def layer_scales(model: nn.Module, decay: float) -> list[float]:
+    """Return each parameter's share of the rate. Layers are as timm says, or else the blocks."""
+    if hasattr(model, "group_matcher"):
+        from timm.models import group_parameters
+
+        numbers: Any = group_parameters(model, model.group_matcher(coarse=False), reverse=True)  # type: ignore[operator]
+        last = max(numbers.values())
+        return [decay ** (last - numbers.get(name, last)) for name, _ in model.named_parameters()]
+    blocks = blocks_of(model)
+    if not blocks:
+        raise ConfigError("layer_decay needs a timm model, or one with a list of layers.")
+    numbers = {p: number for number, block in enumerate(blocks, 1) for p in block.parameters()}
+    scales, latest = [], 0
+    for parameter in model.parameters():  # A stem is 0, and the rest goes with what follows.
+        latest = numbers.get(parameter, latest)
+        number = numbers.get(parameter, latest and latest + 1)
+        scales.append(decay ** (len(blocks) + 1 - number))
+    return scales
+
+
+def grouped(
+    parameters: list[nn.Parameter], scales: dict[nn.Parameter, float], exempt: set[nn.Parameter]
+) -> list[dict[str, Any]]:
+    """Return an optimizer's groups. `lr_scale` is timm's, which the schedule applies."""
+    groups: dict[tuple[float, bool], dict[str, Any]] = {}
+    for parameter in parameters:
+        scale, is_exempt = scales.get(parameter, 1), parameter in exempt
+        settings = ({"lr_scale": scale} if scales else {}) | (
+            {"weight_decay": 0.0} if is_exempt else {}
+        )
+        groups.setdefault((scale, is_exempt), {"params": [], **settings})["params"].append(
+            parameter
+        )
+    return list(groups.values())
