@@ -91,7 +91,8 @@ class TrialCheckpointer(Checkpointer):
     def _name_for(self, result: Result) -> str:
         return _next_name(is_for_tune=result.scored or not result.preempted)
 
-    def _report(self, name: str, result: Result) -> None:
+    def report(self, result: Result) -> None:
+        name = self._name_for(result)
         try:
             if not _is_unreported(self.folder / name):
                 self._hand_to_tune(name, result)

@@ -195,8 +195,8 @@ def find_batch_transform(config: TrainConfig, device: torch.device) -> Callable[
     from torchvision.transforms import v2
 
     alphas = ((v2.MixUp, config.mixup), (v2.CutMix, config.cutmix))
-    mixers = [kind(alpha=alpha, num_classes=config.num_classes) for kind, alpha in alphas if alpha]
-    mix = v2.RandomChoice(mixers)
+    classes = config.num_classes
+    mix = v2.RandomChoice([kind(alpha=float(a), num_classes=classes) for kind, a in alphas if a])
     return lambda batch: mix(*split_pair(own(batch)))
 
 

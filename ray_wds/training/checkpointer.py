@@ -140,7 +140,6 @@ class Copier:
 class _Pending(NamedTuple):
     """A checkpoint that has not been reported."""
 
-    name: str
     result: Result
     stored: futures.Future[None]  # which only rank 0's thread resolves
 
@@ -182,7 +181,8 @@ class Checkpointer:
 
     def begin(self, snapshot: Content, result: Result, first: Callable[[], None]) -> None:
         """Start to store a snapshot, whole or not at all. The thread calls `first` before that."""
-        name, _, stored = self._pending = _Pending(self._name_for(result), result, futures.Future())
+        _, stored = self._pending = _Pending(result, futures.Future())
+        name = self._name_for(result)
 
         def store() -> None:
             try:
@@ -200,7 +200,12 @@ class Checkpointer:
         pending, self._pending = self._pending, None
         if pending is not None:
             self._group.from_first(pending.stored.result)
-            self._report(pending.name, pending.result)
+            self.report(pending.result)
+
+    def report(self, result: Result) -> None:
+        """Tell the host of a checkpoint that is in the run's folder."""
+        folder = self.folder / self._name_for(result)
+        self._host.report(result, folder if self._group.is_first else None)
 
     def close(self) -> None:
         """After a failure, let a pending checkpoint arrive. Other ranks may be gone by now."""
@@ -209,9 +214,6 @@ class Checkpointer:
 
     def _name_for(self, result: Result) -> str:
         return checkpoint_name(result.metrics["step"], result.scored)
-
-    def _report(self, name: str, result: Result) -> None:
-        self._host.report(result, self.folder / name if self._group.is_first else None)
 
     def _store(self, snapshot: Content, name: str, result: Result) -> None:
         with contextlib.ExitStack() as stack:

@@ -82,6 +82,7 @@ class Run:
         self._config, self._group = config, group
         self._strategy = strategy = assembly.new_strategy(config, group)
         file = own = strategy.read(checkpointer.latest)
+        self.has_own_checkpoint = own is not None
         self.host_has_result = own is not None and group.from_first(
             lambda: host.has_reported(own.origin)
         )

@@ -46,6 +46,8 @@ class Trainer:
                 # A run that has finished gets here only if the host lacks a validated result.
                 if self.finished or progress.owes_validation:
                     self._save(validate=True)
+                elif run.has_own_checkpoint and not (run.host_has_result or self.host.ranks_trials):
+                    self.checkpointer.report(self._result(preempted=False))  # A failure came first.
                 run.meter.restart_clock()
                 while not self.finished:
                     self._train_epoch()
@@ -131,15 +133,7 @@ class Trainer:
         if not progress.owes_validation:  # Otherwise the resumed run logs this step.
             self.journal.record(run.metrics, say=validate)
         self.journal.flush()
-        result = Result(
-            metrics=dict(run.metrics),
-            scored=progress.is_scored,
-            stale={} if progress.is_scored else progress.scores,
-            iteration=progress.iteration,
-            is_best=run.best.step == progress.step,
-            preempted=preempted,
-        )
-        checkpointer.begin(run.snapshot(), result, first=self.journal.upload)
+        checkpointer.begin(run.snapshot(), self._result(preempted), first=self.journal.upload)
         mistake = run.mistake() if validate and not preempted else None
         # A scheduler may stop or pause a trial when it hears of a validation.
         if self.finished or mistake or (validate and self.host.ranks_trials):
@@ -149,6 +143,17 @@ class Trainer:
             raise mistake
         self._saved_at = time.monotonic()
         run.meter.restart_clock()
+
+    def _result(self, preempted: bool) -> Result:
+        progress = self.progress
+        return Result(
+            metrics=dict(self.run.metrics),
+            scored=progress.is_scored,
+            stale={} if progress.is_scored else progress.scores,
+            iteration=progress.iteration,
+            is_best=self.run.best.step == progress.step,
+            preempted=preempted,
+        )
 
     def _validate(self, metrics: Metrics, is_scheduled: bool) -> bool:
         """Score this step, and return False if SIGTERM cut that short."""
