@@ -78,7 +78,7 @@ bench: .venv/.dev .tools/peers
 	.tools/peers/bin/python -m benchmarks.loaders
 
 bench-all: bench
-	$(foreach name,against_release overhead scale costs fetching ranges stores views joins mapping sweep sweep_cache faults two_hosts fashion_mnist,$(BIN)/python -m benchmarks.$(name) &&) true
+	$(foreach name,against_release overhead large_models scale costs fetching ranges stores views joins mapping sweep sweep_cache faults two_hosts fashion_mnist,$(BIN)/python -m benchmarks.$(name) &&) true
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv

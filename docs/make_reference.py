@@ -14,12 +14,13 @@ from typing import Any, Literal, get_args, get_origin
 import tyro
 
 from ray_wds.base.values import main_type
-from ray_wds.cli import predict, settings
+from ray_wds.cli import settings
 from ray_wds.cli.main import COMMANDS
-from ray_wds.training.config_keys import PREDICT_KEYS, TOPICS
+from ray_wds.training.config_keys import EXPORT_KEYS, PREDICT_KEYS, TOPICS
 from ray_wds.training.train_config import FIELDS
 
 PAGE = Path(__file__).with_name("reference.md")
+KEYS_OF = {"predict": PREDICT_KEYS, "export": EXPORT_KEYS}
 
 KEYS = """\
 # Reference
@@ -76,8 +77,9 @@ def usage(command: str) -> str:
     options = options_of(command)
     helps = attribute_docstrings(options)
     arguments = {f.name: helps[f.name] for f in dataclasses.fields(options) if is_positional(f)}
-    if command == "predict":
-        arguments = {name: text for name, (_, text) in predict.POSITIONALS.items()}
+    if command in KEYS_OF:
+        positionals = importlib.import_module(f"ray_wds.cli.{command}").POSITIONALS
+        arguments = {name: text for name, (_, text) in positionals.items()}
     told = [f"`{name.upper()}`: {text}" for name, text in arguments.items()]
     return " ".join([*options.__doc__.split(), *told])
 
@@ -90,12 +92,12 @@ def flags_of(command: str) -> Iterator[tuple[str, str | None]]:
         name = flag(field.name)
         is_key = field.name in FIELDS and field.metadata == FIELDS[field.name].metadata
         yield name, None if is_key else line(name, field, helps[field.name])
-    if command == "predict":
+    if command in KEYS_OF:
         yield (
             "keys",
             (
                 "- Keys, whose defaults are the checkpoint's if it records them: "
-                f"{', '.join(f'`{flag(key)}`' for key in FIELDS if key in PREDICT_KEYS)}."
+                f"{', '.join(f'`{flag(key)}`' for key in FIELDS if key in KEYS_OF[command])}."
             ),
         )
 

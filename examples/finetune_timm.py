@@ -7,8 +7,6 @@ It needs the extra `timm`, and downloads the weights from Hugging Face.
 
 import sys
 
-from torchvision.transforms import v2
-
 from ray_wds import predict, train_loop
 
 
@@ -20,11 +18,12 @@ def main(train_shards: str, val_shards: str, num_classes: int, **changes) -> dic
         "pretrained": True,  # with a fresh last layer for these classes
         "num_classes": num_classes,
         "model_args": {"drop_rate": 0.1},
-        "batch_transform": v2.MixUp(alpha=0.2, num_classes=num_classes),  # never in validation
+        "mixup": 0.2,  # never in validation
         "loss_args": {"label_smoothing": 0.1},
         "optimizer": "adamw",
         "lr": 1e-3,
         "weight_decay": 0.05,
+        "no_decay": ["bias", "norm"],
         "lr_schedule": "cosine",
         "warmup_epochs": 1,
         "epochs": 30,

@@ -1,42 +1,61 @@
-"""A small contrastive image-text model in a loop of your own, which resumes in mid-epoch.
+"""A small CLIP on a mixture of sources, validated by retrieval and by zero-shot classification.
 
-python examples/image_text.py WEB_SHARDS CURATED_SHARDS    # under torchrun too
+python examples/image_text.py WEB_SHARDS CURATED_SHARDS LABELLED_SHARDS CLASS...    # or torchrun
 
-Samples have jpg and txt. The web's are as img2dataset writes them, with a `similarity` column.
+Samples have jpg and txt, and the labelled ones jpg and cls. The web's are as img2dataset writes
+them, with a `similarity` column.
 """
 
-import os
+import functools
+import math
 import sys
 import zlib
 
 import torch
-import torch.distributed as dist
 from torch import nn
-from torchvision.transforms import v2
+from torch.nn.functional import cross_entropy, normalize
 
-from ray_wds import DataSource, Loader, Mix, build_model, decode
+from ray_wds import DataSource, Mix, build_model, train_loop
+from ray_wds.vision import ImageClassification, Images
 
-WORDS, CAPTION_LENGTH, WIDTH = 4096, 16, 64
-AUGMENT = v2.Compose([v2.RandomResizedCrop(32), v2.ToImage(), v2.ToDtype(torch.float32, True)])
-
-
-def transform(sample: dict) -> tuple[torch.Tensor, torch.Tensor]:
-    """The loader seeds the global generators for each sample, so the crop is reproducible."""
-    sample = decode(sample)
-    words = [1 + zlib.crc32(word.encode()) % (WORDS - 1) for word in sample["txt"].lower().split()]
-    return AUGMENT(sample["jpg"]), torch.tensor((words + [0] * CAPTION_LENGTH)[:CAPTION_LENGTH])
+WORDS, CAPTION_LENGTH, WIDTH, SIDE = 4096, 16, 64, 32
 
 
-class Contrastive(nn.Module):
+def tokenize(text: str) -> torch.Tensor:
+    words = [1 + zlib.crc32(word.encode()) % (WORDS - 1) for word in text.lower().split()]
+    return torch.tensor((words + [0] * CAPTION_LENGTH)[:CAPTION_LENGTH])
+
+
+class Clip(nn.Module):
     def __init__(self) -> None:
         super().__init__()
         self.image = build_model("small_cnn", num_classes=WIDTH)
         self.text = nn.EmbeddingBag(WORDS, WIDTH, padding_idx=0)
+        self.logit_scale = nn.Parameter(torch.tensor(math.log(10)))
 
-    def forward(self, images: torch.Tensor, captions: torch.Tensor) -> torch.Tensor:
-        unit = nn.functional.normalize
-        scores = 10 * unit(self.image(images)) @ unit(self.text(captions)).T
-        return nn.functional.cross_entropy(scores, torch.arange(len(scores)))
+
+def encode(model: Clip, batch: dict) -> tuple[torch.Tensor, ...]:
+    images, texts = model.image(batch["image"]), model.text(batch["txt"])
+    return normalize(images), normalize(texts), model.logit_scale.exp()
+
+
+def clip_loss(images: torch.Tensor, texts: torch.Tensor, scale: torch.Tensor) -> dict:
+    """Each image meets every caption of the global batch, on any ranks and with accumulation."""
+    scores = scale * images @ texts.T
+    own = torch.arange(len(scores), device=scores.device)
+    loss = (cross_entropy(scores, own) + cross_entropy(scores.T, own)) / 2
+    return {"loss": loss, "recall": (scores.argmax(1) == own).float().mean()}
+
+
+def zero_shot(model: Clip, batch: tuple, classes: list[str]) -> dict:
+    images, labels = batch
+    prompts = torch.stack([tokenize(f"a {name}") for name in classes]).to(images.device)
+    images, texts, scale = encode(model, {"image": images, "txt": prompts})
+    scores = scale * images @ texts.T
+    return {
+        "loss": cross_entropy(scores, labels),
+        "acc": (scores.argmax(1) == labels).float().mean(),
+    }
 
 
 def sources(web: str, curated: str) -> tuple[Mix, DataSource]:
@@ -47,43 +66,36 @@ def sources(web: str, curated: str) -> tuple[Mix, DataSource]:
     return train, held_out.unmixed()
 
 
-@torch.no_grad()
-def validate(model: nn.Module, held_out: DataSource) -> float:
-    loader = Loader(held_out, 32, transform=transform, on_error="skip", rank=0, world_size=1)
-    model.eval()
-    losses = [(model(*batch).item(), loader.batch_info.samples) for batch in loader]
-    return sum(loss * samples for loss, samples in losses) / sum(samples for _, samples in losses)
-
-
-def main(web: str, curated: str, epochs: int = 10, path: str = "image_text.pt") -> list[float]:
+def main(web: str, curated: str, labelled: str, classes: list[str], **changes) -> dict:
     train, held_out = sources(web, curated)
-    model = Contrastive()
-    optimizer = torch.optim.AdamW(model.parameters(), 1e-3)
-    loader = Loader(train, 32, shuffle=True, transform=transform, num_workers=2, on_error="skip")
-    parts = {"model": model, "optimizer": optimizer, "loader": loader}
-    if os.path.exists(path):
-        for name, state in torch.load(path, weights_only=True).items():
-            parts[name].load_state_dict(state)
-    parallel = nn.parallel.DistributedDataParallel(model) if dist.is_initialized() else model
-
-    losses = []
-    for _ in range(loader.epoch, epochs):
-        for step, (images, captions) in enumerate(loader, 1):
-            loss = parallel(images, captions) * (not loader.is_stand_in)
-            optimizer.zero_grad()
-            loss.backward()
-            optimizer.step()
-            losses.append(loss.item())
-            if loader.rank == 0 and (step % 100 == 0 or loader.state_dict()["step"] == 0):
-                torch.save({name: part.state_dict() for name, part in parts.items()}, f"{path}.new")
-                os.replace(f"{path}.new", path)
-    if loader.rank == 0:
-        print(f"held-out loss: {validate(model, held_out):.3f}")
-        print("samples drawn:", {name: drawn.samples for name, drawn in loader.drawn.items()})
-    return losses
+    config = {
+        "train_shards": train,
+        "val_shards": {
+            "pairs": held_out,
+            "zero_shot": {
+                "shards": labelled,
+                "transform": ImageClassification("imagenet", size=SIDE),
+                "compute_loss": functools.partial(zero_shot, classes=classes),
+            },
+        },
+        "model": Clip,
+        "transform": Images("imagenet", train=True, size=SIDE, fields={"txt": tokenize}),
+        "encode": encode,
+        "global_loss": clip_loss,
+        "global_batch_size": 32,
+        "grad_accum_steps": 2,
+        "on_error": "skip",
+        "optimizer": "adamw",
+        "lr": 1e-3,
+        "weight_decay": 0.1,
+        "no_decay": ["bias", "norm", "logit_scale"],
+        "epochs": 10,
+        "best_metric": "val_zero_shot_acc",
+        "name": "image-text",
+    }
+    return train_loop(config | changes)
 
 
 if __name__ == "__main__":
-    if "WORLD_SIZE" in os.environ:
-        dist.init_process_group("gloo")
-    print("last losses:", main(sys.argv[1], sys.argv[2])[-3:])
+    metrics = main(*sys.argv[1:4], classes=sys.argv[4:])
+    print(f"Zero-shot accuracy: {metrics['val_zero_shot_acc']:.3f}")

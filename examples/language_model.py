@@ -1,27 +1,30 @@
-"""Fine-tunes a Hugging Face language model, on packed sequences, with a loss per token.
+"""Fine-tunes a Hugging Face language model with LoRA and FSDP, on packed sequences, and exports it.
 
 python examples/language_model.py TRAIN_SHARDS VAL_SHARDS    # samples with txt; under torchrun too
 
-It needs `transformers` 5, and downloads the model from Hugging Face.
+It needs `transformers` 5 and `peft`, and downloads the model from Hugging Face.
 """
 
 import functools
 import math
+import os
 import sys
 
 import torch
+from peft import LoraConfig, get_peft_model
 from torch.nn.functional import cross_entropy
 from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from ray_wds import DataSource, train_loop
+from ray_wds import DataSource, export, train_loop
 
 IGNORED = -100  # the label that cross_entropy ignores
 ROW_LENGTH = 256  # tokens
 
 
 def load_model(name: str) -> torch.nn.Module:
-    return AutoModelForCausalLM.from_pretrained(name)
+    lora = LoraConfig(task_type="CAUSAL_LM", r=8, lora_alpha=16, target_modules="all-linear")
+    return get_peft_model(AutoModelForCausalLM.from_pretrained(name), lora)
 
 
 @functools.cache
@@ -88,14 +91,20 @@ def main(
         "compute_loss": next_token_loss,
         "global_batch_size": 32,  # rows
         "grad_accum_steps": 4,
+        "strategy": "fsdp",
+        "activation_checkpointing": True,
+        "save_frozen": False,  # A checkpoint holds only the adapter and its optimizer's state.
         "optimizer": "adamw",
-        "lr": 5e-5,
+        "lr": 5e-4,
         "lr_schedule": "linear",
         "clip_grad": 1.0,
         "epochs": 3,
         "name": "language-model",
     }
-    return train_loop(config | changes)
+    metrics = train_loop(config | changes)
+    if os.environ.get("RANK", "0") == "0":  # AutoPeftModelForCausalLM loads this folder.
+        export("runs/language-model", f"adapter-{metrics['step']}")
+    return metrics
 
 
 if __name__ == "__main__":

@@ -28,6 +28,7 @@ import ray_wds
 import ray_wds.vision
 from ray_wds import DataSource, Loader, pack, train_loop
 from ray_wds.cli.main import main
+from ray_wds.cli.settings import TrainOptions, parse_with_config
 from tests.support.isolation import ROOT
 from tests.support.jpegs import jpeg_of, picture
 from tests.support.processes import on_ranks
@@ -356,8 +357,28 @@ def test_views():
 
 @pytest.mark.slow
 def test_training(data):
-    metrics = run_page("training")["metrics"]
+    left = run_page("training")
+    metrics, scores = left["metrics"], left["scores"]
     assert (metrics["epoch"], metrics["samples_seen"], metrics["val_samples"]) == (2, 46, 5)
+    assert (scores["val_samples"], scores["val_seen_samples"]) == (5, 23)
+    assert scores["val_held_out_acc"] == scores["val_acc"]
+    _, recipe = parse_with_config(TrainOptions, "train", ["--config", "recipe.yaml"])
+    metrics = train_loop(recipe.to_dict() | {"loader_workers": 0})
+    assert (metrics["lr"], "train_acc" in metrics) == (pytest.approx(1e-5), False)
+
+
+@pytest.mark.slow
+def test_large_models(data, tmp_path):
+    def run():
+        os.chdir(tmp_path)
+        run_page("large-models")
+
+    on_ranks(2, run)
+    large, probe = (load(f"runs/{name}")["model"] for name in ("large", "probe"))
+    assert {name for name in large if "weight" in name or "bias" in name} & probe.keys() == {
+        "fc.weight",
+        "fc.bias",
+    }
 
 
 @pytest.mark.slow
@@ -368,6 +389,8 @@ def test_predicting(data):
     table = pq.read_table("predictions.parquet")
     assert table.num_rows == 5
     assert all(f"`{name}`" in PAGES["predicting"].read_text() for name in table.column_names)
+    assert pq.read_table("texts.parquet")["output"][0].as_py().startswith("class ")
+    assert sorted(os.listdir("model-folder")) == ["model.safetensors", "ray_wds.json"]
 
 
 @pytest.mark.slow
@@ -387,7 +410,8 @@ def test_models():
     assert metrics["epoch"] < 20
     assert metrics["val_right"] > 0.5
 
-    (folder,) = Path("runs").iterdir()
+    assert load("runs/contrastive")["metrics"]["val_samples"] == 30
+    (folder,) = Path("runs").glob("train*")
     logits = load(folder)["model"]["weight"]
     pairs = torch.tensor([pair for text in texts for pair in itertools.pairwise(text)])
     per_token = nn.functional.cross_entropy(logits[pairs[:, 0]], pairs[:, 1])

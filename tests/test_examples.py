@@ -69,7 +69,7 @@ def test_cifar10_under_torchrun(images):
     assert load("runs/cifar10")["metrics"]["samples_seen"] == 23
 
 
-def test_image_and_text(capsys):
+def test_image_and_text():
     from examples import image_text
 
     for folder, count in (("web", 80), ("curated", 16)):
@@ -85,12 +85,19 @@ def test_image_and_text(capsys):
     assert held_out
     assert not train & held_out
     assert train | held_out == good | {f"curated{key}" for key in names(DataSource("curated"))}
-    first, rest = (image_text.main("web", "curated", epochs) for epochs in (2, 5))
-    assert (len(first), len(rest)) == (4, 6)
-    assert rest[-1] < first[0]
-    *_, loss, drawn = capsys.readouterr().out.splitlines()
-    assert float(loss.removeprefix("held-out loss: ")) < first[0]
-    assert drawn == "samples drawn: {'web': 224, 'curated': 96}"
+    classes = ["red", "green", "blue", "yellow"]
+    pack(({"jpg": Image.new("RGB", (40, 40), c), "cls": n} for n, c in enumerate(classes)), "named")
+
+    def run():
+        small = {"epochs": 12, "loader_workers": 0, "trackers": []}
+        return image_text.main(*map(str, folders), classes, **small, storage_path=runs)
+
+    *folders, runs = (Path(name).absolute() for name in ("web", "curated", "named", "runs"))
+    metrics, _ = on_ranks(2, run)
+    assert (metrics["val_zero_shot_acc"], metrics["val_zero_shot_samples"]) == (1, 4)
+    assert metrics["val_pairs_samples"] == len(held_out)
+    drawn = metrics["mix_samples_web"], metrics["mix_samples_curated"]
+    assert drawn[0] / sum(drawn) == pytest.approx(0.7, abs=0.01)
 
 
 def test_fine_tuning_a_timm_model(images, monkeypatch):
@@ -111,7 +118,8 @@ def test_fine_tuning_a_timm_model(images, monkeypatch):
     torch.testing.assert_close(*first_layers, rtol=0, atol=0.05)
 
 
-def test_the_language_model():
+def test_the_language_model(tmp_path):
+    from peft import AutoPeftModelForCausalLM
     from transformers import ByT5Tokenizer, GPT2Config, GPT2LMHeadModel
 
     from examples import language_model
@@ -123,9 +131,15 @@ def test_the_language_model():
         part.save_pretrained("tiny")
     texts = ["la " * (1 + number % 9) for number in range(40)] + ["a long one " * 70]
     pack(({"txt": text} for text in texts), "data")
-    metrics = language_model.main("data", "data", "tiny", lr=0.03, loader_workers=0, trackers=[])
 
-    model.load_state_dict(load("runs/language-model")["model"])
+    def run():
+        os.chdir(tmp_path)
+        os.environ["RANK"] = str(torch.distributed.get_rank())
+        return language_model.main("data", "data", "tiny", lr=0.03, loader_workers=0, trackers=[])
+
+    metrics, _ = on_ranks(2, run)
+    assert all("lora" in name for name in load("runs/language-model")["model"])
+    model = AutoPeftModelForCausalLM.from_pretrained(f"adapter-{metrics['step']}")
     pieces = flat(language_model.packed("data", "tiny"))
     rows = [language_model.tokens_in_row(sample, "tiny")[None] for sample in pieces]
     inputs = tokenizer.decode(torch.cat([row[0, :-1] for row in rows]))
@@ -133,7 +147,7 @@ def test_the_language_model():
     logits = torch.cat([model.eval()(row[:, :-1]).logits[0] for row in rows])
     loss = torch.nn.functional.cross_entropy(logits, torch.cat([row[0, 1:] for row in rows]))
     assert metrics["val_loss"] == pytest.approx(loss.item(), rel=1e-4)
-    assert metrics["val_loss"] < 5  # It begins at about 6.
+    assert metrics["val_loss"] < 5.85  # It begins at 5.95, and the head is frozen.
 
 
 def test_latent_diffusion():

@@ -39,23 +39,26 @@ PUBLIC = {
         "train_shards val_shards model num_classes preset epochs batch_size lr name "
         "train_select val_select val_split mix_weights mix_one_per_step "
         "image_size image_field label_field transform transform_args augment val_transform "
-        "collate_fn val_collate_fn batch_transform model_args pretrained loss compute_loss "
+        "collate_fn val_collate_fn batch_transform mixup cutmix model_args pretrained loss "
+        "compute_loss encode global_loss "
         "loss_args ema_decay max_steps global_batch_size grad_accum_steps optimizer "
         "optimizer_args momentum "
-        "weight_decay clip_grad lr_schedule warmup_epochs lr_milestones lr_gamma seed val_steps "
+        "weight_decay no_decay layer_decay clip_grad lr_schedule warmup_epochs warmup_steps "
+        "min_lr cooldown lr_milestones lr_gamma seed val_steps "
         "val_every_steps metrics best_metric best_mode patience callbacks storage_path "
-        "checkpoint_every_steps checkpoint_every_s keep_checkpoints resume_from init_from "
-        "allow_changed_data trackers log_every_s loader_workers stall_timeout_s shuffle "
+        "checkpoint_every_steps checkpoint_every_s keep_checkpoints save_frozen resume_from "
+        "init_from allow_changed_data trackers log_every_s loader_workers stall_timeout_s shuffle "
         "shuffle_window streams drop_last resampled steps_per_epoch on_error max_skip_share "
         "cache_dir cache_size cache_key block_size fetch_memory decoded_cache "
         "counts timeout_s retries "
-        "num_workers num_cpus_per_worker use_gpu "
+        "num_workers num_cpus_per_worker use_gpu strategy shard_modules activation_checkpointing "
         "amp compile channels_last tf32 cudnn_benchmark sync_bn find_unused_parameters "
         "process_group_timeout_s"
     ),
-    "build_model": "model num_classes pretrained model_args",
+    "build_model": "model num_classes pretrained model_args image_size",
     "decode": "sample allow_pickle images white",
     "distributed_checkpoint_dir": "step disable",
+    "export": "checkpoint folder ema trust config_changes",
     "is_distributed_trainable": "",
     "map_shards": (
         "source function output batch_size num_workers use_gpu num_gpus_per_worker "
@@ -85,8 +88,12 @@ FLAGS = {
         "image_size image_field label_field transform val_transform transform_args collate_fn "
         "val_collate_fn loss compute_loss loss_args metrics batch_size global_batch_size seed amp "
         "compile channels_last loader_workers on_error max_skip_share stall_timeout_s counts "
-        "block_size fetch_memory "
+        "block_size fetch_memory encode init_from "
         "cache_key timeout_s retries log_every_s num_workers num_cpus_per_worker use_gpu"
+    ),
+    "export": (
+        "config ema trust model model_args num_classes pretrained image_size seed init_from "
+        "preset transform val_transform transform_args"
     ),
     "plot": "output metric mode",
     "pack": "split root classes_from prefix max_samples max_size shuffle seed",
@@ -110,7 +117,7 @@ FLAGS = {
 SWITCHES = (  # the flags that take no value, and have a --no- form
     "wait_for_nodes sync_bn find_unused_parameters shuffle drop_last resampled train verify "
     "partial json raw allow_changed_data pretrained compile channels_last trust overwrite "
-    "allow_changed_function mix_one_per_step"
+    "allow_changed_function mix_one_per_step save_frozen activation_checkpointing"
 )
 
 

@@ -175,10 +175,10 @@ class FirstRun:
         read=as_shards,
     )
     val_shards: Shards | DataSource | Keywords | None = key(
-        "Shards to validate on. For named sets, val_shards.NAME each.", read=_as_val_shards
+        "Validation shards, or named sets.", read=_as_val_shards
     )
     model: Named = key(
-        "torchvision name, timm/NAME, hf/NAME, trivial, small_cnn or module:factory.", "resnet18"
+        "torchvision's, timm/NAME, hf/NAME, trivial, small_cnn, module:factory.", "resnet18"
     )
     num_classes: int = key("Given to the model; a label outside it stops the run.", 1000)
     preset: Literal["imagenet", "cifar", "plain"] = key("Image pipeline.", "imagenet")

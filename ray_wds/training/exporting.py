@@ -27,7 +27,7 @@ from ray_wds.training.storage_path import StoragePath
 from ray_wds.training.train_config import top_key
 from ray_wds.training.trained import Trained
 from ray_wds.training.transforms import unchecked_transform
-from ray_wds.vision import Images
+from ray_wds.vision.images import preprocessing_of
 
 log = logging.getLogger(__name__)
 
@@ -95,7 +95,7 @@ def export(
 
 
 def _preprocessing(file: CheckpointFile, changes: dict[str, Any], trust: bool) -> About | None:
-    """Describe validation's transform, if it is one of ours. Another is the user's own code."""
+    """Describe validation's transform. A model does not need it, so it may be missing."""
     of_transform = {k: v for k, v in changes.items() if top_key(k) not in ("model", "model_args")}
     keys = EXPORT_KEYS - {"model", "model_args", "init_from"}
     try:
@@ -103,8 +103,7 @@ def _preprocessing(file: CheckpointFile, changes: dict[str, Any], trust: bool) -
     except ConfigError as error:
         log.warning("The folder gets no preprocessing. %s", error)
         return None
-    transform = unchecked_transform(config, False, file.normalising())
-    return transform.preprocessing() if isinstance(transform, Images) else None
+    return preprocessing_of(unchecked_transform(config, False, file.normalising()))
 
 
 def _loaded(trained: Trained, file: CheckpointFile) -> tuple[Any, bool]:

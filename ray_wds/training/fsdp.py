@@ -95,8 +95,11 @@ class FullySharded(Strategy):
     @contextlib.contextmanager
     def gathered_on_call(self) -> Iterator[None]:
         root, model = self._root, self._root.model
-        gather = model.register_forward_pre_hook(torch.compiler.disable(lambda *_: root.unshard()))
-        with gather, model.register_forward_hook(torch.compiler.disable(lambda *_: root.reshard())):
+        with (
+            model.register_forward_pre_hook(lambda *_: root.unshard()),
+            model.register_forward_hook(lambda *_: root.reshard()),
+            torch.compiler.set_stance("force_eager"),  # Compiled code would not notice the hooks.
+        ):
             yield
 
     def clip(self, parameters: list[nn.Parameter], max_norm: float) -> None:

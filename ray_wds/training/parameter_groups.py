@@ -42,12 +42,14 @@ def _means(word: str, name: str, owner: nn.Module) -> bool:
 
 def layer_scales(model: nn.Module, decay: float) -> list[float]:
     """Return each parameter's share of the rate. Layers are as timm says, or else the blocks."""
-    if hasattr(model, "group_matcher"):
+    of_timm: list[Any] = [each for each in model.modules() if hasattr(type(each), "group_matcher")]
+    if len(of_timm) == 1:  # It may be wrapped, as by peft, or be the backbone under a head.
         from timm.models import group_parameters
 
-        numbers: Any = group_parameters(model, model.group_matcher(coarse=False), reverse=True)  # type: ignore[operator]
-        last = max(numbers.values())
-        return [decay ** (last - numbers.get(name, last)) for name, _ in model.named_parameters()]
+        layers: Any = group_parameters(of_timm[0], of_timm[0].group_matcher(False), reverse=True)
+        last = max(layers.values())
+        below = {p: last - layers.get(name, last) for name, p in of_timm[0].named_parameters()}
+        return [decay ** below.get(parameter, 0) for parameter in model.parameters()]
     blocks = blocks_of(model)
     if not blocks:
         raise ConfigError("layer_decay needs a timm model, or one with a list of layers.")

@@ -144,7 +144,7 @@ def settings_for(
             entry = "" if top == key else f" whole, or only **{{'{key}': ...}},"
             raise ConfigError(
                 f"The checkpoint's {key} ({names.get(key, 'an object or a secret')}) cannot be "
-                f"made again here. Pass {top}={entry} to predict."
+                f"made again here. Pass {top}={entry} yourself."
             )
         notices.append(f"The checkpoint's {key} cannot be found by name. Pass {top} to get scores.")
         values.pop(top, None)
@@ -174,7 +174,8 @@ def settings_for(
     encode = values.pop("encode", None)
     if encode is not None:  # A global loss depends on the batch, so it would score nothing.
         values |= {"loss_args": None, "metrics": None}
-        values["compute_loss"] = functools.partial(_encodings, resolve("encode", encode))
+        encodings = functools.partial(_encodings, resolve("encode", encode))
+        values["compute_loss"] = values.get("compute_loss") or encodings
     config = TrainConfig(train_shards=shards, val_shards=shards, **values)
     collate = plain(config.val_collate_fn or config.collate_fn)
     is_the_runs = collate == (saved.get("val_collate_fn") or saved.get("collate_fn"))

@@ -46,6 +46,7 @@ class Trainer:
                 # A run that has finished gets here only if the host lacks a validated result.
                 if self.finished or progress.owes_validation:
                     self._save(validate=True)
+                    self.checkpointer.finish()  # The loader is about to fork.
                 elif run.has_own_checkpoint and not (run.host_has_result or self.host.ranks_trials):
                     self.checkpointer.report(self._result(preempted=False))  # A failure came first.
                 run.meter.restart_clock()

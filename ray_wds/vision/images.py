@@ -94,10 +94,6 @@ class Images(Stages):
     def cache_key(self) -> str:
         return self.__setup.preset.cache_key()
 
-    def preprocessing(self) -> dict[str, Any]:
-        """Return how it resizes, crops and normalises for evaluation, as `export` records it."""
-        return self.__setup.preset.preprocessing()
-
     def prepare_sample(self, sample: Sample, seed: int) -> Prepared:
         """Only find things. Decoding waits for the batch, into which it can then write."""
         setup = self.__setup
@@ -172,6 +168,12 @@ class ImageClassification(Images):
         white: float | None = None,
     ) -> None:
         self._configure(_arguments_in(locals()))
+
+
+def preprocessing_of(transform: Any) -> dict[str, Any] | None:
+    """Return how it resizes, crops and normalises for evaluation, unless it is the user's code."""
+    is_ours = type(transform) in (Images, ImageClassification)
+    return _Setup(**transform.options).preset.preprocessing() if is_ours else None
 
 
 def _arguments_in(names: dict[str, Any]) -> dict[str, Any]:

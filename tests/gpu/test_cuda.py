@@ -1,5 +1,6 @@
 """What only a GPU can show. None of it needs Ray."""
 
+import os
 import pickle
 
 import pytest
@@ -11,8 +12,11 @@ from ray_wds import Loader, decode, map_shards, predict, train_loop
 from ray_wds.launch.devices import start_process_group
 from ray_wds.training.group import Group, loaded_once
 from ray_wds.vision import ImageClassification
+from tests.support.processes import on_ranks
 from tests.support.runs import assert_same_weights, checkpoints, load
-from tests.support.shards import write_images
+from tests.support.shards import write_images, write_shards
+from tests.support.small_runs import AfterStep
+from tests.training.keys import towers, toy
 
 pytestmark = [
     pytest.mark.gpu,
@@ -206,3 +210,81 @@ def test_map_shards_shares_a_gpu_although_this_process_has_used_it(shards, tmp_p
     )
     values = [[tuple(decode(sample)["npy"]) for sample in made] for made in (one, two)]
     assert values[0] == values[1] and len(set(values[0])) == 128
+
+
+def on_gpus(function):
+    """Run it on two GPUs over NCCL. A single GPU is shared by two ranks, which only Gloo allows."""
+
+    def on_rank():
+        rank, count = dist.get_rank(), torch.cuda.device_count()
+        os.environ |= {"LOCAL_RANK": str(rank % count), "NCCL_SOCKET_IFNAME": "lo"}
+        torch.cuda.set_device(rank % count)
+        if count > 1:
+            store = dist.PrefixStore("nccl", dist.group.WORLD.get_group_store())
+            dist.destroy_process_group()
+            start_process_group("nccl", store, rank, 2, 120)
+        return function()
+
+    return on_ranks(2, on_rank)
+
+
+@pytest.fixture
+def towers_config(config, tmp_path):
+    shards = write_shards(tmp_path / "numbers", [24])
+    keys = {"train_shards": shards, "val_shards": shards, "transform": toy.numbered, "lr": 0.1}
+    keys |= {"batch_size": None, "global_batch_size": 11, "shuffle": False, "loader_workers": 0}
+    return config | towers.CONTRASTIVE | keys | {"tf32": False, "clip_grad": 0.5}
+
+
+@pytest.mark.parametrize("passes", [1, 4])
+@pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
+def test_a_global_loss_on_two_ranks_is_plain_pytorchs(towers_config, tmp_path, strategy, passes):
+    keys = {"strategy": strategy, "grad_accum_steps": passes, "activation_checkpointing": True}
+    on_gpus(lambda: [train_loop(towers_config | keys | {"epochs": n}) for n in (1, 2)])
+    model, *_ = towers.by_hand(towers.STEPS * 2, contrastive=True, clip=0.5)
+    saved = load(tmp_path / "run")["model"]
+    torch.testing.assert_close(saved, model.state_dict(), rtol=0, atol=1e-5)
+
+
+@pytest.mark.parametrize("amp", ["bf16", "fp16"])
+def test_fsdp_with_amp_and_an_average_is_as_ddp(towers_config, tmp_path, amp):
+    keys = towers_config | {"amp": amp, "ema_decay": 0.5, "epochs": 4, "optimizer": "adamw"}
+    keys |= {"lr": 1e-3, "optimizer_args": {"eps": 0.01}}
+    on_gpus(lambda: [train_loop(keys | {"strategy": s, "name": s}) for s in ("ddp", "fsdp")])
+    ddp, fsdp = (load(tmp_path / name) for name in ("ddp", "fsdp"))
+    assert fsdp["scaler"] == ddp["scaler"]
+    torch.testing.assert_close(fsdp["ema"], ddp["ema"], rtol=0, atol=1e-4)
+
+
+def test_both_runs_of_a_pass_draw_the_same_dropout_on_the_gpu(towers_config):
+    seen = {False: [], True: []}
+
+    def encode(model, batch):
+        encoded = towers.encode(model, batch)
+        seen[torch.is_grad_enabled()].append(encoded[0].detach())
+        return encoded
+
+    keys = {"encode": encode, "model_args": {"dropout": 0.5}, "grad_accum_steps": 2}
+    train_loop(towers_config | keys | {"val_shards": None})
+    torch.testing.assert_close(seen[False], seen[True], rtol=0, atol=1e-6)
+
+
+def test_fsdp_holds_about_half_on_each_of_two_ranks(config):
+    def peak(strategy):
+        def model():
+            layers = (nn.Linear(2048, 2048) for _ in range(24))
+            return nn.Sequential(nn.Flatten(), nn.Linear(3072, 2048), *layers)
+
+        keys = {"model": model, "optimizer": "adamw", "lr": 1e-5, "max_steps": 3}
+        train_loop(config | keys | {"strategy": strategy, "name": strategy})
+        return torch.cuda.max_memory_allocated()
+
+    ddp, fsdp = (max(on_gpus(lambda s=strategy: peak(s))) for strategy in ("ddp", "fsdp"))
+    assert fsdp < 0.65 * ddp
+
+
+def test_a_checkpoint_in_the_background_holds_the_weights_of_its_step(config, tmp_path):
+    keys = {"model": without_dropout, "callbacks": [AfterStep(lambda _: keep_busy())]}
+    train_loop(config | keys | {"max_steps": 4, "checkpoint_every_steps": 2})
+    train_loop(config | keys | {"max_steps": 2, "name": "short"})
+    assert_same_weights(checkpoints(tmp_path / "run")[0], tmp_path / "short", tolerance=1e-4)

@@ -49,7 +49,9 @@ def stopped(config):
     return stop.value.code, stop.value.step, lines[-1]
 
 
-def test_ranks_stop_together_at_any_moment_and_end_as_an_unbroken_run(config, tmp_path):
+@pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
+def test_ranks_stop_together_at_any_moment_and_end_as_an_unbroken_run(config, tmp_path, strategy):
+    config |= {"strategy": strategy}
     config |= RANDOM | {"epochs": 4, "global_batch_size": 6, "trackers": ["jsonl"]}
 
     def model_that_terminates(num_classes):

@@ -333,3 +333,20 @@ class AzureServer(BucketServer):
     def objects(self):
         names = self.container.list_blob_names()
         return {name: self.container.download_blob(name).readall() for name in names}
+
+
+def uploads_of(server, refuses_copies=False):
+    """Return a list that gets the path of each checkpoint whose bytes are sent."""
+    sent = []
+
+    def note(request):
+        if "x-goog-copy-source" in request.headers:  # The stand-in knows only S3's header.
+            request.headers["x-amz-copy-source"] = request.headers["x-goog-copy-source"]
+        if "x-amz-copy-source" in request.headers:
+            return 403 if refuses_copies else None
+        if request.command == "PUT" and request.path.endswith("checkpoint.pt"):
+            sent.append(request.path.split("/")[-2])
+        return None
+
+    server.trouble = note
+    return sent

@@ -17,7 +17,10 @@ def test_each_call_gets_a_process_group_of_its_own(images, tmp_path):
         job = {"RANK": str(rank), "WORLD_SIZE": "2", "TORCHELASTIC_USE_AGENT_STORE": "True"}
         os.environ.update(job, MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))
         for epochs in (1, 2):
-            train_loop(images | {"storage_path": tmp_path, "name": "run", "epochs": epochs})
+            train_loop(
+                images
+                | {"storage_path": tmp_path, "name": "run", "epochs": epochs, "strategy": "fsdp"}
+            )
             time.sleep(0.5 * (rank == 0))  # so that the other rank is first to look for addresses
         return predict(tmp_path / "run", images["val_shards"], None)["val_samples"]
 

@@ -103,7 +103,8 @@ def test_an_elastic_run_grows_in_mid_epoch_and_then_uses_the_helpers(cluster, im
     assert load(tmp_path / "run")["metrics"]["step"] == 24
     assert result.metrics == {"in_adapter": False}
     assert os.listdir(result.checkpoint.path) == ["from-0"]
-    assert result.best_checkpoints[0][1]["step"] == 16
+    reported = [metrics["step"] for _, metrics in result.best_checkpoints[:-1]]
+    assert reported == [8, 16, 18, 21, 24]  # also those that a restart found unreported
 
 
 @pytest.mark.skipif(not hasattr(ray.train, "get_preemption_info"), reason="Ray gives no warning")
@@ -142,3 +143,23 @@ def test_a_warning_of_preemption_brings_a_checkpoint(cluster, images, tmp_path, 
         cluster.remove_node(spot)
     (saved,) = checkpoints(tmp_path / "run")
     assert saved.parent.name == f"checkpoint_{load(saved)['progress']['step']:09d}_unscored"
+
+
+def test_fsdp_is_restarted_after_a_kill_and_reports_only_whole_checkpoints(images, tmp_path):
+    config = images | {"model": "small_cnn", "strategy": "fsdp", "checkpoint_every_steps": 3}
+    on_ranks(2, lambda: train_loop(config | {"storage_path": tmp_path, "name": "plain"}))
+
+    def function():
+        tell = ray.train.report
+
+        def checked(metrics, checkpoint, **options):
+            assert checkpoint is None or load(checkpoint)["metrics"]["step"] == metrics["step"]
+            tell(metrics, checkpoint=checkpoint, **options)
+
+        ray.train.report = checked
+        train_loop(config | {"loss": KillOnce(tmp_path / "killed", 8)})
+
+    result = fit(function, None, tmp_path, failure_config=FailureConfig(max_failures=1))
+    assert (tmp_path / "killed").exists()
+    assert_same_weights(result.checkpoint, tmp_path / "plain")
+    assert [metrics["step"] for _, metrics in result.best_checkpoints][-2:] == [6, 8]

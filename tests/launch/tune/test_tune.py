@@ -14,6 +14,7 @@ from ray_wds.cli.plots import figure_of
 from ray_wds.training.storage_path import StoragePath
 from tests.support.processes import on_ranks
 from tests.support.runs import KillOnce, assert_same_weights, checkpoints, load
+from tests.support.servers import uploads_of
 
 TRAINABLE = DistributedTrainableCreator(train_loop, num_workers=2, num_cpus_per_worker=2)
 BY_LOSS = {"metric": "val_loss", "mode": "min"}
@@ -124,3 +125,24 @@ def test_a_trial_that_the_time_budget_stops_in_its_first_epoch_is_ranked(sweep, 
     assert analysis.best_result["epoch"] == 0
     scores = [row["val_loss"] for row in results(analysis.best_trial)]
     assert load(analysis.best_checkpoint)["metrics"]["val_loss"] in scores
+
+
+def test_fsdp_trials_share_workers_are_ranked_by_a_named_set_and_upload_once(sweep, images, s3):
+    sent = uploads_of(s3)
+    config = images | {"model": "small_cnn", "strategy": "fsdp", "checkpoint_every_steps": 3}
+    config |= {"val_shards": {"held": images["val_shards"]}, "best_metric": "val_held_loss"}
+    login = f"s3://test:not-a-real-secret@bucket/sweeps?endpoint_override={s3.url}"
+    storage = StoragePath.at(login)
+    analysis = sweep(
+        TRAINABLE,
+        config=config | {"lr": tune.grid_search([1e-9, 0.01])},
+        storage_path=storage.path,
+        storage_filesystem=storage.filesystem,
+        max_concurrent_trials=1,
+        metric="val_held_loss",
+        mode="min",
+    )
+    assert analysis.best_config["lr"] == 0.01
+    assert sent == ["checkpoint_000000", "checkpoint_000001", "best"] * 2
+    saved = load(s3.root / analysis.best_checkpoint.path.removeprefix("bucket/"))
+    assert saved["metrics"]["val_held_loss"] == analysis.best_result["val_held_loss"]

@@ -15,6 +15,7 @@ from ray_wds import CheckpointError, ConfigError, predict, train_loop
 from ray_wds.storage import buckets
 from tests.support.processes import on_ranks
 from tests.support.runs import checkpoints, load
+from tests.support.servers import uploads_of
 from tests.support.small_runs import AfterStep
 from tests.training.keys.towers import CONTRASTIVE, Towers
 from tests.training.keys.toy import EPOCH, by_hand
@@ -114,23 +115,6 @@ def test_after_kills_at_20_moments_the_run_ends_bit_identical(train, tmp_path, s
         torch.testing.assert_close(
             ours["optimizer"]["state"], unbroken["optimizer"]["state"], rtol=0, atol=0
         )
-
-
-def uploads_of(server, refuses_copies=False):
-    """Return a list that gets the path of each checkpoint whose bytes are sent."""
-    sent = []
-
-    def note(request):
-        if "x-goog-copy-source" in request.headers:  # The stand-in knows only S3's header.
-            request.headers["x-amz-copy-source"] = request.headers["x-goog-copy-source"]
-        if "x-amz-copy-source" in request.headers:
-            return 403 if refuses_copies else None
-        if request.command == "PUT" and request.path.endswith("checkpoint.pt"):
-            sent.append(request.path.split("/")[-2])
-        return None
-
-    server.trouble = note
-    return sent
 
 
 @pytest.mark.parametrize("kind", ["s3", "gs"])

@@ -14,6 +14,7 @@ from ray_wds import ConfigError, predict
 from tests.support.processes import on_ranks
 from tests.support.runs import assert_same_weights, load
 from tests.support.shards import write_shards
+from tests.support.small_runs import AfterStep
 from tests.training.keys.towers import CONTRASTIVE, STEPS, Block, Towers, batch_of, by_hand
 from tests.training.test_hugging_face import language_model, padded, tokens
 
@@ -217,7 +218,7 @@ def test_blocks_are_those_named_or_declared_or_repeated(train):
         *(f"blocks.{i}.{n}" for i in "01" for n in ("up", "down")),
         "gate",
     ]  # untied
-    with pytest.raises(ConfigError, match="'Blok'.*'Block'"):
+    with pytest.raises(ConfigError, match=r"'Blok'.*'Block'"):
         train(**KEYS, shard_modules=["Blok"])
     with pytest.raises(ConfigError, match="finds no blocks"):
         train(activation_checkpointing=True)
@@ -275,3 +276,30 @@ def test_layer_drop_is_refused(train):
 
     with pytest.raises(ConfigError, match=r"With layerdrop=0\.1, each rank would skip other"):
         on_ranks(2, lambda: train(**KEYS | {"model": factory}))
+
+
+def lars(parameters, lr):
+    from timm.optim import Lars
+
+    return Lars(parameters, lr=lr * 1000, momentum=0.9, weight_decay=0.1)
+
+
+@pytest.mark.parametrize("optimizer", [torch.optim.RMSprop, lars])
+def test_other_optimizers_also_one_that_takes_norms(train, tmp_path, optimizer):
+    keys = KEYS | {"optimizer": optimizer, "lr": 0.001}
+    train(**keys, name="plain", epochs=2)
+    for ranks, epochs in ((2, 1), (3, 2)):
+        on_ranks(ranks, lambda epochs=epochs: train(**keys, epochs=epochs).metrics)
+    assert_same_weights(tmp_path / "storage/run", tmp_path / "storage/plain", 1e-5)
+
+
+@pytest.mark.slow
+def test_a_compiled_model(train, val_shards, tmp_path):
+    keys = KEYS | {"compile": True, "activation_checkpointing": True, "val_shards": val_shards}
+    keys |= {
+        "global_batch_size": 12,
+        "callbacks": [AfterStep(lambda run: run.model(torch.ones(1)))],
+    }
+    on_ranks(2, lambda: train(**keys).metrics)
+    model, *_ = by_hand([range(12), range(12, 24)])
+    assert_close(load(tmp_path / "storage/run")["model"], model.state_dict(), 1e-5)

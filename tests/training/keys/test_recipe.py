@@ -173,7 +173,7 @@ def test_model_args_reach_the_transformers_config_or_are_refused(tmp_path):
     model = build_model(name, 7, True, {"hidden_dropout_prob": 0.3, "dtype": "bfloat16"})
     assert (model.config.hidden_dropout_prob, model.dtype) == (0.3, torch.bfloat16)
     assert type(build_model(name, 7, True, {"architecture": "ViTModel"})).__name__ == "ViTModel"
-    with pytest.raises(ConfigError, match="'hidden_dropout'.*'hidden_dropout_prob'"):
+    with pytest.raises(ConfigError, match=r"'hidden_dropout'.*'hidden_dropout_prob'"):
         build_model(name, 7, model_args={"hidden_dropout": 0.3})
     with pytest.raises(ConfigError, match="'trust_remote_code'"):
         build_model(name, 7, model_args={"trust_remote_code": True})
@@ -186,3 +186,13 @@ def test_model_args_reach_the_transformers_config_or_are_refused(tmp_path):
 @pytest.mark.parametrize("name", ["vit_b_32", "timm/vit_tiny_patch16_224"])
 def test_image_size_reaches_a_vit(name):
     assert build_model(name, 3, image_size=64)(torch.rand(1, 3, 64, 64)).shape == (1, 3)
+
+
+def test_layer_decay_finds_a_timm_backbone_under_a_head(train, images):
+    def factory():
+        backbone = timm.create_model("vit_tiny_patch16_224", img_size=8, num_classes=0, **TINY_VIT)
+        return nn.Sequential(backbone, nn.Linear(8, 3))
+
+    groups = groups_of(train, **images | {"model": factory, "transform": None}, layer_decay=0.5)
+    rates = [groups[name][0] for name in ("0.pos_embed", "0.blocks.1.norm1.weight", "1.weight")]
+    assert rates[0].expected < rates[1].expected < rates[2].expected == 0.01

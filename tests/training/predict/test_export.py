@@ -91,8 +91,11 @@ def test_any_other_model_is_plain_safetensors(photos, model):
     about = json.loads(Path("a/b/ray_wds.json").read_text())
     assert (about["labels"], about["step"]) == (CLASSES, 3)
     assert about["preprocessing"] == {
-        **{"resize": 32, "interpolation": "bilinear", "crop": [28, 28]},
-        **{"mean": [0.485, 0.456, 0.406], "std": [0.229, 0.224, 0.225]},
+        "resize": 32,
+        "interpolation": "bilinear",
+        "crop": [28, 28],
+        "mean": [0.485, 0.456, 0.406],
+        "std": [0.229, 0.224, 0.225],
     }
 
 

@@ -126,7 +126,7 @@ def test_what_a_checkpoint_cannot_name_must_be_passed(toy, out, tmp_path, caplog
     own = {"model": lambda num_classes: Spy(), "loss": nn.CrossEntropyLoss(label_smoothing=0.5)}
     own["metrics"] = {"top": lambda output, _: output.amax(1).mean()}
     trained = train_loop(toy | own)
-    with pytest.raises(ConfigError, match=r"<lambda>.*Pass model= to predict"):
+    with pytest.raises(ConfigError, match=r"<lambda>.*Pass model= yourself"):
         predict(tmp_path / "run", toy["val_shards"], out)
     assert set(predict(tmp_path / "run", toy["val_shards"], out, model=Spy)) == {
         "val_acc",
