@@ -23,7 +23,7 @@ from tests.support.servers import S3Server
 from tests.support.shards import write_shards
 from tests.support.small_runs import AfterStep
 
-RANKS, WIDTH, CHECKPOINTS = 4, 2500, 6  # A layer has 25 MB.
+RANKS, WIDTH, CHECKPOINTS = 4, 2500, 5  # A layer has 25 MB.
 
 
 def layers(depth: int) -> nn.Module:
@@ -41,7 +41,6 @@ def config_in(folder: str, depth: int) -> dict:
         "lr": 1e-5,
         "loader_workers": 0,
         "trackers": [],
-        "keep_checkpoints": 1,
         "storage_path": folder,
         "name": "run",
     }

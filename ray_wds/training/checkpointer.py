@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from concurrent import futures
 from typing import Any, NamedTuple, TypeVar
 
+import numpy as np
 import torch
 
 from ray_wds.base.errors import ConfigError
@@ -132,9 +133,16 @@ class Copier:
         place = own.data_ptr(), own.stride(), whole.shape, whole.dtype
         if place not in self._copied:
             spare = self._spare[whole.shape, whole.dtype]
-            memory = spare.pop() if spare else torch.empty(whole.shape, dtype=whole.dtype)
+            memory = spare.pop() if spare else _new_like(whole)
             self._copied[place] = own, memory.copy_(whole)  # `own` keeps its address from reuse
         return self._copied[place][1]
+
+
+def _new_like(tensor: torch.Tensor) -> torch.Tensor:
+    """NumPy asks for huge pages, with which a first copy takes half as long."""
+    if not tensor.numel():
+        return torch.empty(tensor.shape, dtype=tensor.dtype)
+    return torch.from_numpy(np.empty(tensor.nbytes, np.uint8)).view(tensor.dtype).view(tensor.shape)
 
 
 class _Pending(NamedTuple):

@@ -1,6 +1,7 @@
 """The strategy that shards weights, gradients and the optimizer's state, on torch's FSDP2."""
 
 import contextlib
+import ctypes
 import functools
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -15,9 +16,12 @@ from torch.distributed.tensor.experimental import implicit_replication
 
 from ray_wds.base.errors import ConfigError
 from ray_wds.training.checkpoint import CheckpointFile
+from ray_wds.training.group import Group
 from ray_wds.training.losses import hugging_face_parts
 from ray_wds.training.sharding import OnFirst, is_sharded, local
 from ray_wds.training.strategy import Strategy
+
+_M_MMAP_THRESHOLD = -3  # glibc's setting for the size from which `free` gives memory back
 
 
 class _Root(nn.Module):
@@ -39,6 +43,12 @@ class FullySharded(Strategy):
 
     is_sharded = True
     _root: Any  # `place` sets this.
+
+    def __init__(self, group: Group, **options: bool) -> None:
+        super().__init__(group, **options)
+        libc = ctypes.CDLL(None)
+        if group.device.type == "cpu" and hasattr(libc, "mallopt"):
+            libc.mallopt(_M_MMAP_THRESHOLD, 1 << 20)  # or freed blocks would double a rank's memory
 
     def read(self, read_file: Callable[[], CheckpointFile | None]) -> CheckpointFile | None:
         return super().read(lambda: _kept_on_first(read_file()))
