@@ -5,7 +5,6 @@ import json
 import logging
 import math
 import os
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -82,7 +81,8 @@ def export(
             draft.mkdir()
             library = _write(model, is_adapter, draft, about)
             if file.part("loss"):
-                _save_weights(file.part("loss"), draft / "loss.safetensors")
+                (draft / "loss").mkdir()  # timm would take a file beside the model's for that
+                _save_weights(file.part("loss"), draft / "loss/model.safetensors")
             about |= {"library": library, "averaged": trained.part == "ema"}
             (draft / "ray_wds.json").write_text(json.dumps(about, indent=2))
             if target.is_local:
@@ -137,7 +137,9 @@ def _write(model: Any, is_adapter: bool, folder: Path, about: About) -> str:
         if about["labels"] and len(about["labels"]) == model.config.num_labels:
             model.config.id2label = dict(enumerate(map(str, about["labels"])))
             model.config.label2id = {name: i for i, name in model.config.id2label.items()}
-        if _is_rebuilt(model, lambda: type(model)(model.config)):
+        with torch.device("meta"):
+            rebuilt = type(model)(model.config)
+        if _is_alike(rebuilt, model):
             model.save_pretrained(folder)
             _write_processor(model, folder, about)
             return "transformers"
@@ -145,21 +147,21 @@ def _write(model: Any, is_adapter: bool, folder: Path, about: About) -> str:
         import timm
 
         _write_for_timm(model, folder, about)
-        if _is_rebuilt(model, lambda: timm.create_model(f"local-dir:{folder}")):
+        if _is_alike(timm.create_model(f"local-dir:{folder}"), model):
             return "timm"
-        (folder / "config.json").unlink()
+        for file in folder.iterdir():
+            file.unlink()
     _save_weights(Weights(model).state_dict(), folder / "model.safetensors")
     return "safetensors"
 
 
-def _is_rebuilt(model: nn.Module, build: Callable[[], nn.Module]) -> bool:
-    """Tell whether a library can make this model from its config. A factory may have changed it."""
+def _is_alike(rebuilt: nn.Module, model: nn.Module) -> bool:
+    """Compare a model with what its library makes of its config. A factory may have changed it."""
 
     def shapes(module: nn.Module) -> dict[str, Any]:
         return {name: tensor.shape for name, tensor in module.state_dict().items()}
 
-    with torch.device("meta"):
-        is_same = shapes(build()) == shapes(model)
+    is_same = shapes(rebuilt) == shapes(model)
     if not is_same:
         log.warning(
             "The model is not as its config describes it, so only its factory can build it."
@@ -215,8 +217,13 @@ def _write_for_timm(model: Any, folder: Path, about: About) -> None:
             described |= {"crop_mode": "center", "crop_pct": share}
     model.pretrained_cfg = described
     labels = {"label_names": list(map(str, about["labels"]))} if about["labels"] else {}
+    # Up to 1.0.28, timm reads a local folder with torch.load, for which it needs the .bin file.
     save_for_hf(
-        model, str(folder), labels, getattr(model, "timm_arguments", None), safe_serialization=True
+        model,
+        str(folder),
+        labels,
+        getattr(model, "timm_arguments", None),
+        safe_serialization="both",
     )
 
 

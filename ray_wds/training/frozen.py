@@ -62,9 +62,9 @@ def _digests(model: nn.Module, names: Collection[str]) -> dict[str, int]:
 
 def digest_of(parameter: torch.Tensor) -> int:
     """Sum each row's bits, weighted by its number: on the device, and alike in any sharding."""
-    own = torch.atleast_1d(local(parameter).detach()).contiguous()
+    own = torch.atleast_1d(local(parameter).detach()).contiguous().unsqueeze(-1)
     bits = own.view(_INTEGERS.get(own.dtype.itemsize, torch.int32))
-    rows = bits.unsqueeze(-1).flatten(1).sum(1, dtype=torch.int32).long()
+    rows = bits.flatten(1).sum(1, dtype=torch.int32).long()
     first = 1
     if is_sharded(parameter):
         first += dist.get_rank() * -(-len(parameter) // dist.get_world_size())

@@ -145,6 +145,7 @@ class Gradient:
         self._of_loss = list(objective.loss.trained_parameters(model).values())
         leaves = [tensor.requires_grad_() for tensor in batch.tensors if tensor.is_floating_point()]
         self.result = objective.result(batch)
+        self.counts = bool(batch.samples and self.result.counted)
         if not self.result.loss.requires_grad:
             raise ConfigError("global_loss returned a loss that does not depend on its tensors.")
         self._gradients = torch.autograd.grad(
@@ -160,8 +161,7 @@ class Gradient:
                 terms.append((floats[i] * batch.part_of(number, gradient)).sum())
             elif gradient is not None:
                 terms.append((self._of_loss[i - len(floats)] * gradient).sum() * share)
-        counts = bool(share and self.result.counted and batch.samples)
-        return BatchResult(functools.reduce(torch.add, terms), int(counts), {})
+        return BatchResult(functools.reduce(torch.add, terms), int(self.counts and share > 0), {})
 
 
 class GlobalLearner(Learner):
@@ -197,7 +197,7 @@ class GlobalLearner(Learner):
             with self._strategy.syncing(i == len(batches) - 1), self._guards(samples):
                 result = self._forward(compute, batches[i], i)
                 self._backward(result.loss, result.counted, divisor=1)
-        return [found[0].result] if group.is_first and found[0].result.counted else []
+        return [found[0].result] if group.is_first and found[0].counts else []
 
     def _encoded(self, batch: Any, samples: int) -> Encoded:
         """It takes copies, since `encode` may change the batch, or return a gathered parameter."""

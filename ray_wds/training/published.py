@@ -16,7 +16,6 @@ from ray_wds.training.checkpoint import fitted_weights
 TIMM, HUGGING_FACE = "timm/", "hf/"
 # These would return auxiliary outputs, which a plain loss cannot take.
 _WITH_AUXILIARY = ("googlenet", "inception_v3")
-_TIMMS_SIZE_ARGUMENTS = {"img_size", "dynamic_img_size", "strict_img_size"}
 _HUB_ARGUMENTS = ("revision", "token", "subfolder", "cache_dir")
 _LOADING_ARGUMENTS = ("dtype", "attn_implementation")
 
@@ -60,9 +59,13 @@ class Published:
 
     def _from_timm(self, name: str, fetch: bool) -> nn.Module:
         timm, keywords = _import("timm"), dict(self.keywords)
-        is_fixed = getattr(timm.get_pretrained_cfg(name), "fixed_input_size", False)
-        if self.image_size and is_fixed and _TIMMS_SIZE_ARGUMENTS.isdisjoint(keywords):
-            keywords["img_size"] = self.image_size
+        if self.image_size and getattr(timm.get_pretrained_cfg(name), "fixed_input_size", False):
+            try:  # Some take any size as they are, and `img_size` would only change their weights.
+                with torch.device("meta"):
+                    images = torch.empty(1, keywords.get("in_chans", 3), *self._sides())
+                    timm.create_model(name, **keywords).eval()(images)
+            except (AssertionError, RuntimeError):
+                keywords.setdefault("img_size", self.image_size)
         model = timm.create_model(name, fetch, **keywords)
         model.timm_arguments = keywords  # for `export`, since older versions of timm keep none
         return model

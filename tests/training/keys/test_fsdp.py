@@ -286,6 +286,8 @@ def lars(parameters, lr):
 
 @pytest.mark.parametrize("optimizer", [torch.optim.RMSprop, lars])
 def test_other_optimizers_also_one_that_takes_norms(train, tmp_path, optimizer):
+    if optimizer is lars and torch.__version__ < "2.10":
+        pytest.skip("its norms of sharded tensors are not exact in this torch")
     keys = KEYS | {"optimizer": optimizer, "lr": 0.001}
     train(**keys, name="plain", epochs=2)
     for ranks, epochs in ((2, 1), (3, 2)):

@@ -2,10 +2,11 @@
 
 import pyarrow.parquet as pq
 import pytest
+import safetensors.torch
 import torch
 from torch import nn
 
-from ray_wds import ConfigError, predict
+from ray_wds import ConfigError, export, predict
 from tests.support.processes import on_ranks
 from tests.support.runs import load
 from tests.training.keys import towers
@@ -107,8 +108,10 @@ def test_under_amp_the_loss_gets_float32(train, amp):
     assert not torch.equal(rounded["stem.weight"], Towers().stem.weight)
 
 
-def test_predict_writes_the_encodings(train, val_shards, tmp_path):
+def test_predict_writes_the_encodings_and_export_the_losss_parameters(train, val_shards, tmp_path):
     run = train(**KEYS)
+    export(run.folder, "out")
+    assert_close(safetensors.torch.load_file("out/loss/model.safetensors"), run.saved["loss"])
     assert "val_loss" not in predict(run.folder, val_shards, tmp_path / "rows.parquet")
     model = Towers()
     model.load_state_dict(run.saved["model"])

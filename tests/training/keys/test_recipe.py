@@ -196,3 +196,8 @@ def test_layer_decay_finds_a_timm_backbone_under_a_head(train, images):
     groups = groups_of(train, **images | {"model": factory, "transform": None}, layer_decay=0.5)
     rates = [groups[name][0] for name in ("0.pos_embed", "0.blocks.1.norm1.weight", "1.weight")]
     assert rates[0].expected < rates[1].expected < rates[2].expected == 0.01
+
+
+def test_a_timm_model_that_takes_any_size_keeps_its_shapes():
+    resized, usual = (build_model("timm/test_vit", 3, image_size=size) for size in (64, None))
+    assert resized.pos_embed.shape == usual.pos_embed.shape
