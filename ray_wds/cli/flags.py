@@ -84,6 +84,7 @@ def parse_with_keys(
         whole, args=words, prog=f"ray-wds {command}", config=(tyro.conf.OmitArgPrefixes,)
     )
     values = {key: value for name in groups for key, value in vars(getattr(parsed, name)).items()}
+    values = {k: None if v in (["None"], ("None",)) else v for k, v in values.items()}  # of a list
     return Typed(
         config_file=parsed.config,
         positionals={name: getattr(parsed, name) for name in positionals or ()},

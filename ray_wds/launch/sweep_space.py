@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from ray_wds.base.errors import ConfigError, unknown
-from ray_wds.base.seeding import preserved_globals
+from ray_wds.base.seeding import preserved_globals, seed_weights
 from ray_wds.base.values import main_type
 from ray_wds.base.yaml_values import read_value
 from ray_wds.training import assembly
@@ -191,13 +191,13 @@ def _first_state(config: TrainConfig, dict_key: str) -> dict[str, torch.Tensor]:
     """Build the model or the loss from the run's seed, and return its tensors."""
     cpu = torch.device("cpu")
     with preserved_globals():
+        seed_weights(config.seed, cpu)
         if dict_key == "model_args":
-            module = assembly.new_model(config, cpu, fetch_weights=False, is_loaded=True)
+            module = assembly.model_recipe(config).build(fetch_weights=False)
         else:
-            torch.manual_seed(0)
             module = assembly.new_objective(config, Group(cpu)).loss.module
     return {
         name: value
         for name, value in module.state_dict().items()
-        if isinstance(value, torch.Tensor) and not nn.parameter.is_lazy(value)
+        if isinstance(value, torch.Tensor) and not (nn.parameter.is_lazy(value) or value.is_meta)
     }

@@ -15,6 +15,7 @@ from ray_wds.loader.loader import Loader
 from ray_wds.source.mix import Mix
 from ray_wds.training import transforms
 from ray_wds.training.blocks import blocks_of, recompute_activations
+from ray_wds.training.checkpoint import CheckpointFile
 from ray_wds.training.global_loss import GlobalLearner, GlobalObjective
 from ray_wds.training.group import Group
 from ray_wds.training.learner import Learner, StepOptions
@@ -56,24 +57,16 @@ def optimizer_recipe(config: TrainConfig) -> OptimizerRecipe:
     return OptimizerRecipe(config.optimizer, settings, config.optimizer_args)
 
 
-def new_model(
-    config: TrainConfig,
-    device: torch.device,
-    *,
-    fetch_weights: bool,
-    is_loaded: bool,
-    needs_values: bool = True,
-) -> nn.Module:
-    """Build the model where its factory does, which is the CPU unless it says otherwise.
+def new_model(config: TrainConfig, group: Group, files: list[CheckpointFile]) -> nn.Module:
+    """Build the model where its factory does. Only rank 0's values count: it hands them out.
 
-    Args:
-        fetch_weights: Whether to fetch published weights. In a run, rank 0 hands its own out.
-        is_loaded: Whether a file will give it its weights.
-        needs_values: False if rank 0 will give it every tensor, and it is too large to hold.
+    `files` will be loaded into it. Published weights are fetched unless one of them is whole.
     """
-    seed_weights(config.seed, device)
-    model = model_recipe(config).build(fetch_weights, needs_values)
-    materialise(model, needs_values, is_loaded)
+    seed_weights(config.seed, group.device)
+    fetch_weights = group.is_first and all(file.part("frozen") for file in files)
+    with group.sharing_first_error():
+        model = model_recipe(config).build(fetch_weights, needs_values=group.is_first)
+        materialise(model, needs_values=group.is_first, is_loaded=bool(files))
     return model
 
 
@@ -159,6 +152,8 @@ def new_learner(
         recompute_activations(model, blocks)
     # This comes first, since FSDP changes the blocks' classes. It keeps the parameters' order.
     scales = layer_scales(model, config.layer_decay) if config.layer_decay else []
+    if scales and group.is_first:
+        log.info("layer_decay gives the first layer %.2g of the last one's rate.", min(scales))
     strategy.place(model, blocks)
 
     recipe, of_loss = optimizer_recipe(config), objective.loss.trained_parameters(model)
@@ -218,6 +213,8 @@ def new_schedule(config: TrainConfig, loader: Loader, peak_lr: float) -> LrSched
     for key, its_kind in (("lr_milestones", "multistep"), ("cooldown", "wsd")):
         if getattr(config, key) and kind != its_kind and loader.rank == 0:
             log.warning('%s has no effect unless lr_schedule is "%s".', key, its_kind)
+    if config.min_lr and kind == "constant" and loader.rank == 0:
+        log.warning('min_lr has no effect while lr_schedule is "constant".')
     if config.min_lr > peak_lr:
         raise ConfigError(f"min_lr is {config.min_lr:g}, which is above the lr of {peak_lr:g}.")
     steps_vary = loader.source.shard_list.has_buckets

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from ray_wds.base.errors import ConfigError, unknown
+from ray_wds.base.errors import ConfigError, listed, unknown
 from ray_wds.training.losses import hugging_face_parts
 from ray_wds.training.modes import buffers_kept
 
@@ -23,18 +23,35 @@ def blocks_of(model: nn.Module, classes: Collection[str] = ()) -> list[nn.Module
     present = {type(module).__name__ for module in model.modules() if module is not model}
     for name in set(classes) - present:
         raise unknown("class in shard_modules", name, present)
-    return list(dict.fromkeys(_blocks_below(model, classes)))
+    return list(dict.fromkeys(_blocks_below(model, classes, use_declared=True)))
 
 
-def _blocks_below(parent: nn.Module, classes: Collection[str]) -> Iterator[nn.Module]:
-    classes = classes or getattr(parent, "_no_split_modules", None) or ()  # as in transformers
+def layers_of(model: nn.Module) -> list[nn.Module]:
+    """Return the layers that repeat in its lists, if they make one stack from input to output."""
+    layers = list(dict.fromkeys(_blocks_below(model, (), use_declared=False)))
+    names = {module: name for name, module in model.named_modules()}
+    lists = sorted({names[layer].rpartition(".")[0] for layer in layers})
+    if len({name.rpartition(".")[0] for name in lists}) != 1:
+        raise ConfigError(
+            "layer_decay needs a timm model, or one stack of layers; this has "
+            f"{listed(lists) or 'none'}. Give an optimizer that takes the model, and sets each "
+            "group's lr_scale."
+        )
+    return layers
+
+
+def _blocks_below(
+    parent: nn.Module, classes: Collection[str], use_declared: bool
+) -> Iterator[nn.Module]:
+    if use_declared:
+        classes = classes or getattr(parent, "_no_split_modules", None) or ()  # as in transformers
     is_list = isinstance(parent, nn.ModuleList | nn.Sequential)
     kinds = Counter(type(child) for child in parent.children() if is_list and _is_layer(child))
     for child in parent.children():
         if type(child).__name__ in classes if classes else kinds[type(child)] > 1:
             yield child
         else:
-            yield from _blocks_below(child, classes)
+            yield from _blocks_below(child, classes, use_declared)
 
 
 def _is_layer(module: nn.Module) -> bool:

@@ -13,7 +13,7 @@ from torch import nn
 
 from ray_wds.base.migrations import upgrade_checkpoint
 from ray_wds.training.errors import CheckpointError, DamagedCheckpoint
-from ray_wds.training.sharding import placed_like
+from ray_wds.training.sharding import placed_like, whole
 
 FORMAT = 2
 FILE_NAME = "checkpoint.pt"
@@ -109,12 +109,19 @@ class Weights:
         return state
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        live, state = self._model.state_dict(), _bare(state)
+        live, ties = self._model.state_dict(), _ties(self._model)
+        state = _with_ties(state, ties)
         misfits = _misfits(_bare(live), state)
         if misfits:
             raise CheckpointError(f"it is of another {self._kind}: {_summary(misfits)}")
         for name in live:
             live[name] = placed_like(state[bare_name(name)], live[name])
+        placed = _bare(live)
+        for first, *others in ties:
+            for name in (
+                n for n in others if not torch.equal(whole(placed[n]), whole(placed[first]))
+            ):
+                raise CheckpointError(f"it has {first} and {name} apart, which are tied here")
         self._model.load_state_dict(live)
 
 
@@ -122,7 +129,7 @@ def fitted_weights(model: nn.Module, given: Mapping[str, Any], origin: str) -> d
     """Return weights to start from. A last layer for other classes stays as it was built."""
     fresh = _bare(model.state_dict())
     counters = {name: fresh[name] for name in fresh if name.endswith("num_batches_tracked")}
-    weights = counters | _bare(given)  # older files lack BatchNorm's counters
+    weights = counters | _with_ties(given, _ties(model))  # older files lack BatchNorm's counters
     misfits = _misfits(fresh, weights)
     last_layer = bare_name(list(dict(model.named_parameters()))[-1]).rpartition(".")[0]
     head = {name for name in fresh if name.rpartition(".")[0] == last_layer and name in weights}
@@ -136,6 +143,22 @@ def fitted_weights(model: nn.Module, given: Mapping[str, Any], origin: str) -> d
 
 def bare_name(name: str) -> str:
     return ".".join(part for part in name.split(".") if part != _COMPILED)
+
+
+def _ties(model: nn.Module) -> list[list[str]]:
+    """Return the names of each parameter that has several."""
+    names: dict[nn.Parameter, list[str]] = {}
+    for name, tensor in _bare(model.state_dict(keep_vars=True)).items():
+        if isinstance(tensor, nn.Parameter):
+            names.setdefault(tensor, []).append(name)
+    return [tied for tied in names.values() if len(tied) > 1]
+
+
+def _with_ties(state: Mapping[str, Any], ties: list[list[str]]) -> dict[str, Any]:
+    """A safetensors file holds tied weights under one of their names."""
+    state = _bare(state)
+    twins = {name: state[its] for tied in ties for its in tied if its in state for name in tied}
+    return twins | state
 
 
 def _bare(state: Mapping[str, Any]) -> dict[str, Any]:

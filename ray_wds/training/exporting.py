@@ -21,6 +21,7 @@ from ray_wds.training.checkpointer import read_best
 from ray_wds.training.config_keys import EXPORT_KEYS, MODEL_KEYS, as_checkpoint, as_location
 from ray_wds.training.config_record import plain
 from ray_wds.training.frozen import digest_of
+from ray_wds.training.group import Group
 from ray_wds.training.predict_settings import settings_for
 from ray_wds.training.storage_path import StoragePath
 from ray_wds.training.train_config import top_key
@@ -73,7 +74,7 @@ def export(
         "preprocessing": _preprocessing(file, config_changes, trust),
     }
     with preserved_globals(), target.parent.as_checkpoint_error("write to"):
-        trained = Trained(config, file, ema, read_best, torch.device("cpu"))
+        trained = Trained(config, file, ema, Group(torch.device("cpu"), is_alone=True))
         model, is_adapter = _loaded(trained, file)
         target.parent.create()
         with Scratch.new(target.parent.path if target.is_local else None) as scratch:

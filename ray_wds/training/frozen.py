@@ -31,7 +31,11 @@ class Frozen:
 def start_from(file: CheckpointFile, model: nn.Module) -> None:
     """Give a model the weights of `init_from`."""
     fill_in(file, model)
-    Weights(model).load_state_dict(fitted_weights(model, file.weights(), file.origin))
+    weights = fitted_weights(model, file.weights(), file.origin)
+    try:
+        Weights(model).load_state_dict(weights)
+    except CheckpointError as error:
+        raise CheckpointError(f"Cannot start from {file.origin}: {error}.") from None
 
 
 def fill_in(file: CheckpointFile, model: nn.Module) -> None:

@@ -56,10 +56,14 @@ class GlobalObjective(Objective):
     def encode(self, model: nn.Module, batch: Any) -> Encoded:
         with self._autocast:
             encoded = self._encode(model, self._arranged(batch))
-        if not (isinstance(encoded, tuple | list) and all(map(torch.is_tensor, encoded))):
-            raise ConfigError(
-                f"encode must return a tuple of tensors, not this {type(encoded).__name__}."
+        is_tuple = isinstance(encoded, tuple | list)
+        if not (is_tuple and all(map(torch.is_tensor, encoded))):
+            kinds = (
+                tuple(type(each).__name__ for each in encoded)
+                if is_tuple
+                else type(encoded).__name__
             )
+            raise ConfigError(f"encode must return a tuple of tensors, not {kinds}.")
         return tuple(t.float() if t.dtype in (torch.half, torch.bfloat16) else t for t in encoded)
 
     def result(self, batch: "GlobalBatch") -> BatchResult:
@@ -146,8 +150,8 @@ class Gradient:
         leaves = [tensor.requires_grad_() for tensor in batch.tensors if tensor.is_floating_point()]
         self.result = objective.result(batch)
         self.counts = bool(batch.samples and self.result.counted)
-        if not self.result.loss.requires_grad:
-            raise ConfigError("global_loss returned a loss that does not depend on its tensors.")
+        if not self.result.loss.requires_grad or self.result.loss.numel() != 1:
+            raise ConfigError("global_loss must return one mean, which depends on its tensors.")
         self._gradients = torch.autograd.grad(
             self.result.loss, leaves + self._of_loss, allow_unused=True
         )

@@ -18,11 +18,11 @@ _CHUNK_BYTES = 32 << 20  # under NCCL, each passes through the GPU
 
 
 class Group:
-    """The ranks of a run, as one of them sees them."""
+    """The ranks of a run, as one of them sees them; or this process, if it works alone."""
 
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, device: torch.device, is_alone: bool = False) -> None:
         self.device = device
-        self.rank, self.size = rank_in_job() or (0, 1)
+        self.rank, self.size = (None if is_alone else rank_in_job()) or (0, 1)
         self.is_first = self.rank == 0
 
     def describe(self) -> str:

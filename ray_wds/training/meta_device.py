@@ -17,6 +17,12 @@ def materialise(model: nn.Module, needs_values: bool, is_loaded: bool) -> None:
     empty = [name for name, tensor in tensors.items() if tensor.is_meta]
     if not empty:
         return
+    adapters = {name for module in model.modules() for name in getattr(module, "peft_config", ())}
+    if needs_values and not is_loaded and any(adapters & {*name.split(".")} for name in empty):
+        raise ConfigError(
+            "The adapter is on the meta device, where peft's first values are lost. Build it "
+            "outside that device, at least on rank 0."
+        )
     owners = [module for module in model.modules() if _is_meta(module, recurse=False)]
     wholes = [m for m in model.modules() if hasattr(m, "init_weights") and _is_meta(m, True)]
     for tensor in (tensors[name] for name in empty):  # in place, which keeps tied weights tied

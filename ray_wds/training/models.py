@@ -9,7 +9,7 @@ from torch import nn
 from ray_wds.base.errors import ConfigError
 from ray_wds.base.values import as_count, as_switch
 from ray_wds.training.named import checked_keywords, resolve, takes
-from ray_wds.training.published import Published
+from ray_wds.training.published import HUGGING_FACE, TIMM, Published
 
 
 class Trivial(nn.LazyLinear):
@@ -67,7 +67,8 @@ def build_model(
 
 
 def is_published(model: Any) -> bool:
-    return isinstance(model, str) and ":" not in model and model not in _BUILT_IN
+    is_name = isinstance(model, str) and model not in _BUILT_IN
+    return is_name and (":" not in model or model.startswith((TIMM, HUGGING_FACE)))
 
 
 class ModelRecipe:

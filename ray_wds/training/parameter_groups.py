@@ -7,7 +7,7 @@ from typing import Any
 from torch import nn
 
 from ray_wds.base.errors import ConfigError
-from ray_wds.training.blocks import blocks_of
+from ray_wds.training.blocks import layers_of
 
 
 def without_decay(modules: Sequence[nn.Module], no_decay: Sequence[str]) -> set[nn.Parameter]:
@@ -41,7 +41,7 @@ def _means(word: str, name: str, owner: nn.Module) -> bool:
 
 
 def layer_scales(model: nn.Module, decay: float) -> list[float]:
-    """Return each parameter's share of the rate. Layers are as timm says, or else the blocks."""
+    """Return each parameter's share of the rate. A timm model says what its layers are."""
     of_timm: list[Any] = [each for each in model.modules() if hasattr(type(each), "group_matcher")]
     if len(of_timm) == 1:  # It may be wrapped, as by peft, or be the backbone under a head.
         from timm.models import group_parameters
@@ -50,9 +50,7 @@ def layer_scales(model: nn.Module, decay: float) -> list[float]:
         last = max(layers.values())
         below = {p: last - layers.get(name, last) for name, p in of_timm[0].named_parameters()}
         return [decay ** below.get(parameter, 0) for parameter in model.parameters()]
-    blocks = blocks_of(model)
-    if not blocks:
-        raise ConfigError("layer_decay needs a timm model, or one with a list of layers.")
+    blocks = layers_of(model)
     numbers = {p: number for number, block in enumerate(blocks, 1) for p in block.parameters()}
     scales, latest = [], 0
     for parameter in model.parameters():  # A stem is 0, and the rest goes with what follows.

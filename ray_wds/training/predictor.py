@@ -19,10 +19,9 @@ from ray_wds.loader.stages import options_of
 from ray_wds.source.class_names import agreed_classes, class_lists
 from ray_wds.training import assembly, loaders, transforms
 from ray_wds.training.checkpoint import CheckpointFile
-from ray_wds.training.checkpointer import read_best
 from ray_wds.training.config_record import plain
 from ray_wds.training.evaluation import Evaluator, Scorer
-from ray_wds.training.group import Group, loaded_once
+from ray_wds.training.group import Group
 from ray_wds.training.losses import IGNORED_LABEL
 from ray_wds.training.named import named_parameters, resolve, takes
 from ray_wds.training.objective import (
@@ -65,13 +64,10 @@ class Predictor:
         self._lacks_loss, self._takes_groups = settings.lacks_loss, settings.takes_groups
         for notice in settings.notices:
             self._say(notice, logging.WARNING)
-        self._trained = trained = Trained(
-            config, file, ema, lambda at: loaded_once(group, lambda: read_best(at)), group.device
-        )
+        self._trained = trained = Trained(config, file, ema, group)
         self._origin = trained.file.origin if trained.file else plain(config.model)
-        self._normalising = transforms.declared_normalising(config, trained.model)
-        if trained.file:
-            self._normalising = trained.file.normalising()
+        declared = group.from_first(lambda: transforms.declared_normalising(config, trained.model))
+        self._normalising = trained.file.normalising() if trained.file else declared
         self._objective = assembly.new_objective(config, group)
         self._objective.loss.load_state_dict(self._parts.get("loss", {}))
         if isinstance(self._objective, OwnObjective):
@@ -99,6 +95,8 @@ class Predictor:
             for given, _, keys in (each for each in passes if each.samples):
                 batch = _as_checked(given)
                 found = self._run(model, batch.whole, keys, scorer)  # whole, as in validation
+                if write and found[0] is None:
+                    raise ConfigError("predict needs compute_loss to return an 'output'.")
                 if write and batch.singles is None:
                     tables.append(rows_of(keys, *found))
                 elif write and batch.singles:
@@ -155,8 +153,6 @@ class Predictor:
             filled = batch if labelled is None else (inputs, target.clamp(min=0))
             result = objective.eval_step(model, filled, len(keys), with_output=True)
             output = result.output
-            if output is None:
-                raise ConfigError("predict needs compute_loss to return an 'output'.")
             is_classifier = self._is_classifier(output, result.is_models_own)
             if labelled is None:
                 target = result.target
@@ -220,7 +216,7 @@ class Predictor:
             example = example, None
         assembly.make_ready(config, model, self._objective, example, device)
         self._trained.load()
-        assembly.compile_if_asked(config, model.to(device))
+        assembly.compile_if_asked(config, model)
         return model
 
     def _check_classes(self) -> list[Any]:

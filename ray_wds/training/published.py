@@ -39,12 +39,14 @@ class Published:
             _import("transformers")
         elif self.name.startswith(TIMM):
             timm, bare = _import("timm"), self.name.removeprefix(TIMM)
-            if not timm.is_model(bare):
+            if ":" not in bare and not timm.is_model(bare):  # as in local-dir:FOLDER
                 raise unknown("timm model", bare, timm.list_models())
         else:
             from torchvision import models
 
             names = models.list_models(module=models)
+            if "/" in self.name:
+                raise ConfigError(f"For a model of transformers, write hf/{self.name}.")
             if self.name not in names:
                 raise unknown("model", self.name, [*names, *other_names])
 
@@ -59,7 +61,8 @@ class Published:
 
     def _from_timm(self, name: str, fetch: bool) -> nn.Module:
         timm, keywords = _import("timm"), dict(self.keywords)
-        if self.image_size and getattr(timm.get_pretrained_cfg(name), "fixed_input_size", False):
+        declared = None if ":" in name else timm.get_pretrained_cfg(name)
+        if self.image_size and declared and declared.fixed_input_size:
             try:  # Some take any size as they are, and `img_size` would only change their weights.
                 with torch.device("meta"):
                     images = torch.empty(1, keywords.get("in_chans", 3), *self._sides())
@@ -105,7 +108,8 @@ class Published:
         kind = _class_for(transformers, own, architecture, wants_head=classes is not None)
         own = transformers.AutoConfig.from_pretrained(name, **hub, **changes)
         config = transformers.AutoConfig.from_pretrained(name, **hub, **changes)
-        if classes and kind.__name__.endswith("Classification") and "num_labels" not in changes:
+        is_classifier = kind.__name__.endswith("Classification")
+        if classes and is_classifier and "num_labels" not in changes:
             config.num_labels = classes
         of_images = getattr(config, "vision_config", config)
         if self.image_size and hasattr(of_images, "image_size"):
@@ -116,6 +120,9 @@ class Published:
             model = kind._from_config(config, **loading)  # noqa: SLF001
             if fetch:
                 self._load(model, kind.from_pretrained(name, config=own, **hub, **loading))
+        for label, parameter in model.named_parameters():
+            if is_classifier and label.endswith("mask_token"):  # DDP would wait for its gradient.
+                parameter.requires_grad_(False)
         if fetch and kind.main_input_name == "pixel_values":
             with contextlib.suppress(OSError):  # It has no preprocessor_config.json.
                 said, _ = transformers.ImageProcessingMixin.get_image_processor_dict(name, **hub)

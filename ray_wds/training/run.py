@@ -198,13 +198,7 @@ class Run:
     def _new_model(self, files: list[CheckpointFile]) -> nn.Module:
         """Build the model, and note how the inputs of its first weights were normalised."""
         config, group = self._config, self._group
-        model = assembly.new_model(
-            config,
-            group.device,
-            fetch_weights=group.is_first and all(file.part("frozen") for file in files),
-            is_loaded=bool(files),
-            needs_values=group.is_first or not self._strategy.is_sharded,
-        )
+        model = assembly.new_model(config, group, files)
         self._normalising = group.from_first(
             lambda: files[0].normalising() if files else declared_normalising(config, model)
         )

@@ -139,7 +139,7 @@ class StoragePath:
 
     def checkpoint_file(self) -> "StoragePath":
         """Return the checkpoint file: this path, the file in this folder, or this run's latest."""
-        for candidate in (self, self / FILE_NAME):
+        for candidate in (self, self / FILE_NAME, self / "model.safetensors"):
             if candidate.is_file():
                 return candidate
         latest = self.latest_checkpoint()

@@ -51,7 +51,7 @@ class Strategy:
 
     def place(self, model: nn.Module, blocks: list[nn.Module]) -> None:
         """Bring the model to the device. The optimizer is built from its parameters afterwards."""
-        model.to(self._group.device)
+        self._group.copy_from_first(model.to(self._group.device).buffers())  # `wrap` sends the rest
 
     def wrap(self, module: nn.Module, ignored: list[str]) -> Callable[..., torch.Tensor]:
         """Return the module's forward pass, whose backward averages gradients over the ranks.

@@ -1,9 +1,8 @@
 """Builds a model again with a checkpoint's weights, to predict with it or to export it."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
-import torch
 from torch import nn
 
 from ray_wds.base.errors import ConfigError
@@ -12,10 +11,10 @@ from ray_wds.training.checkpoint import FORMAT, CheckpointFile, Weights
 from ray_wds.training.config_record import plain
 from ray_wds.training.errors import CheckpointError
 from ray_wds.training.frozen import fill_in, start_from
+from ray_wds.training.group import Group, loaded_once
 from ray_wds.training.models import is_published
+from ray_wds.training.storage_path import StoragePath
 from ray_wds.training.train_config import TrainConfig, with_changes
-
-Read = Callable[[Any], CheckpointFile]  # from a location
 
 
 class Trained:
@@ -27,16 +26,12 @@ class Trained:
     """
 
     def __init__(
-        self,
-        config: TrainConfig,
-        checkpoint: CheckpointFile | None,
-        ema: bool | None,
-        read: Read,
-        device: torch.device,
+        self, config: TrainConfig, checkpoint: CheckpointFile | None, ema: bool | None, group: Group
     ) -> None:
-        files = [checkpoint] if checkpoint else []
+        files, self._group = [checkpoint] if checkpoint else [], group
         if config.init_from and all(file.part("frozen") for file in files):
-            files.append(read(config.init_from))
+            start = StoragePath.at(config.init_from)
+            files.append(loaded_once(group, start.read_checkpoint))
         self.file, self._base = next(iter(files), None), files[1:]
         if ema is None and checkpoint:
             ema = str(checkpoint.part("config").get("best_metric")).startswith("val_ema_")
@@ -44,13 +39,13 @@ class Trained:
             origin = self.file.origin if self.file else "The model"
             raise ConfigError(f"{origin} has no averaged weights: its run had no ema_decay.")
         self.part = "ema" if ema else "model"
-        fetch = all(file.part("frozen") for file in files)
-        self.model: nn.Module = assembly.new_model(
-            config, device, fetch_weights=fetch, is_loaded=bool(files)
-        )
+        self.model: nn.Module = assembly.new_model(config, group, files)
 
     def load(self) -> None:
-        """Load the weights, and let go of the file's."""
+        """Bring the model to its device with its weights, and let go of the file's."""
+        self.model.to(self._group.device)
+        tensors = *self.model.parameters(), *self.model.buffers()
+        self._group.copy_from_first(tensor.data for tensor in tensors)
         if self.file is None:
             return
         for base in self._base:

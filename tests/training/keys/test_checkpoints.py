@@ -206,6 +206,21 @@ def test_a_base_from_init_from_is_read_again(train, val_shards, tmp_path):
     assert predict("tampered.pt", val_shards, None, init_from="base.safetensors") == scores
 
 
+def test_a_base_that_is_a_run_means_its_latest_also_to_predict(train, val_shards):
+    base = train(
+        model=Towers,
+        name="base",
+        val_shards=val_shards,
+        best_metric="step",
+        best_mode="min",
+        epochs=2,
+    )
+    run = train(model=probe, init_from=base.folder, save_frozen=False, val_shards=val_shards)
+    assert predict(run.folder, val_shards, None)["val_loss"] == pytest.approx(
+        run.metrics["val_loss"]
+    )
+
+
 def test_a_frozen_parameter_that_changes_is_saved(train):
     def follow(run):
         run.model.stem.bias.lerp_(run.model.gate.bias.detach(), 0.1)  # as a momentum encoder does

@@ -7,15 +7,17 @@ import pytest
 import torch
 import torch.distributed as dist
 import torchmetrics
+from safetensors.torch import save_file
 from torch import nn
 from torch.nn.functional import cross_entropy
 
-from ray_wds import ConfigError, predict
+from ray_wds import CheckpointError, ConfigError, predict
 from tests.support.processes import on_ranks
 from tests.support.runs import assert_same_weights, load
 from tests.support.shards import write_shards
 from tests.support.small_runs import AfterStep
 from tests.training.keys.towers import CONTRASTIVE, STEPS, Block, Towers, batch_of, by_hand
+from tests.training.keys.toy import numbered
 from tests.training.test_hugging_face import language_model, padded, tokens
 
 KEYS = {"model": Towers, "strategy": "fsdp", "global_batch_size": 11}
@@ -305,3 +307,55 @@ def test_a_compiled_model(train, val_shards, tmp_path):
     on_ranks(2, lambda: train(**keys).metrics)
     model, *_ = by_hand([range(12), range(12, 24)])
     assert_close(load(tmp_path / "storage/run")["model"], model.state_dict(), 1e-5)
+
+
+@pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
+def test_only_rank_0_needs_to_have_the_weights(train, val_shards, tmp_path, strategy):
+    def factory():
+        with torch.device("meta" if dist.get_rank() else "cpu"):
+            model = Towers()
+            model.register_buffer("shift", torch.ones(3), persistent=False)
+        model.stem.bias.data.fill_(2)
+        model.register_forward_hook(lambda model, _, output: output + model.shift.cumsum(0))
+        return model
+
+    def run():
+        keys = {"model": factory, "transform": numbered, "num_classes": 3}
+        metrics = train(**KEYS | keys | {"strategy": strategy}, val_shards=val_shards, lr=0).metrics
+        return metrics["val_loss"], predict(None, val_shards, None, **keys)["val_loss"]
+
+    model, (numbers, labels) = Towers(), batch_of(range(10))
+    model.stem.bias.data.fill_(2)
+    expected = pytest.approx(cross_entropy(model(numbers) + torch.arange(3), labels).item())
+    assert on_ranks(2, run) == [(expected, expected)] * 2
+
+
+def test_an_adapter_on_the_meta_device_is_refused_on_every_rank(train):
+    def factory():
+        import peft
+
+        options = peft.LoraConfig(r=2, target_modules=["c_attn"], fan_in_fan_out=True)
+        return peft.get_peft_model(language_model("causal"), options, low_cpu_mem_usage=True)
+
+    def run():
+        with pytest.raises(ConfigError, match="The adapter is on the meta device"):
+            train(**KEYS | {"model": factory})
+
+    on_ranks(2, run)
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_tied_weights_may_come_under_one_name_but_not_apart(train, tmp_path, ranks):
+    weights = {name: value + 1 for name, value in Towers().state_dict().items()}
+    save_file(weights | {"head.weight": weights["head.weight"] * 2}, tmp_path / "apart.safetensors")
+    (tmp_path / "folder").mkdir()
+    once = {name: value for name, value in weights.items() if name != "head.weight"}
+    save_file(once, tmp_path / "folder/model.safetensors")
+
+    def run():
+        with pytest.raises(CheckpointError, match=r"text\.weight and head\.weight apart"):
+            train(**KEYS, init_from=tmp_path / "apart.safetensors")
+        train(**KEYS, init_from=tmp_path / "folder", lr=0)
+
+    on_ranks(ranks, run)
+    assert_close(dict(load(tmp_path / "storage/run")["model"]), weights, 0)

@@ -125,7 +125,7 @@ def test_predict_writes_the_encodings_and_export_the_losss_parameters(train, val
         ({"global_loss": None}, "give both or neither"),
         ({"loss": nn.MSELoss}, "Give global_loss or loss, not both"),
         ({"mixup": 1}, "mix class labels"),
-        ({"encode": lambda model, batch: model(batch[0])}, "a tuple of tensors, not this Tensor"),
+        ({"encode": lambda model, batch: model(batch[0])}, "a tuple of tensors, not Tensor"),
         (
             {"encode": lambda model, batch: [model(batch[0]).repeat(2, 1)]},
             r"For 11 samples.*\[22, 3\]",

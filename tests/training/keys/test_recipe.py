@@ -103,8 +103,11 @@ def test_layer_decay_follows_any_models_blocks(train):
     rates = {n: rate for n, (rate, _) in groups_of(train, model=Towers, layer_decay=0.1).items()}
     layers = ["stem", "blocks.0.up", "blocks.1.up", "gate"]
     assert [rates[f"{layer}.weight"] for layer in layers] == [1e-6, 1e-5, 1e-4, 1e-3]
-    with pytest.raises(ConfigError, match="layer_decay needs a timm model, or one with a list"):
+    with pytest.raises(ConfigError, match="or one stack of layers; this has none"):
         train(name="flat", layer_decay=0.5)
+    with pytest.raises(ConfigError, match=r"this has a\.blocks.* b\.blocks"):
+        two = {"a": Towers(), "b": Towers()}
+        train(name="two", layer_decay=0.5, model=lambda: nn.ModuleDict(two))
 
 
 @pytest.mark.keys("warmup_steps", "min_lr")
@@ -201,3 +204,19 @@ def test_layer_decay_finds_a_timm_backbone_under_a_head(train, images):
 def test_a_timm_model_that_takes_any_size_keeps_its_shapes():
     resized, usual = (build_model("timm/test_vit", 3, image_size=size) for size in (64, None))
     assert resized.pos_embed.shape == usual.pos_embed.shape
+
+
+def test_a_backbone_with_a_mask_token_trains_under_ddp_and_decays_by_stage(train, images, tmp_path):
+    sizes = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
+    transformers.Dinov2Model(transformers.Dinov2Config(**sizes, patch_size=4)).save_pretrained(
+        "dino"
+    )
+    keys = images | {"model": f"hf/{tmp_path}/dino", "transform": None, "image_size": 8}
+    assert on_ranks(2, lambda: train(**keys).metrics["step"]) == [8, 8]
+
+    sizes = {"embedding_size": 4, "hidden_sizes": [4, 4, 4], "depths": [2, 2, 2]}
+    transformers.ResNetModel(transformers.ResNetConfig(**sizes)).save_pretrained("resnet")
+    groups = groups_of(train, **keys | {"model": "hf/resnet"}, name="resnet", layer_decay=0.5)
+    assert min(rate.expected for rate, _ in groups.values()) == 0.01 / 2**4
+    with pytest.raises(ConfigError, match="write hf/facebook/dinov2-small"):
+        train(model="facebook/dinov2-small")

@@ -112,6 +112,7 @@ def test_sets_can_be_typed_as_flags_or_in_yaml(run, images, tmp_path):
         "b": {"shards": images["val_shards"], "batch_size": "7"},
     }
     assert (config.no_decay, config.save_frozen) == (("bias", "norm"), False)
+    assert parse_with_config(TrainOptions, "train", [*flags[:3], "None"])[1].no_decay == ()
 
 
 @pytest.mark.parametrize(

@@ -55,6 +55,8 @@ def test_timm_loads_it_with_labels_and_preprocessing(photos, preset):
     torch.testing.assert_close(model.state_dict(), load("runs/run/best")["ema"], rtol=0, atol=0)
     settings = timm.data.resolve_model_data_config(model)
     assert_predicts_alike(model, timm.data.create_transform(**settings))
+    named = {"model": "timm/local-dir:out", "pretrained": True, "image_size": 16, "preset": preset}
+    assert predict(None, "data", None, **named) == pytest.approx(predict("runs/run", "data", None))
 
 
 @pytest.mark.parametrize("preset", ["imagenet", "plain"])
