@@ -17,6 +17,7 @@ from ray_wds.base.migrations import upgrade_run_record
 from ray_wds.training.config_keys import PREDICT_KEYS, RECORDED, RECORDED_PAIRS, same_shards
 from ray_wds.training.config_record import holds_secret, plain
 from ray_wds.training.loaders import DEFAULT_BATCH_SIZE
+from ray_wds.training.models import is_published
 from ray_wds.training.named import load, resolve
 from ray_wds.training.train_config import TrainConfig, top_key, with_changes
 from ray_wds.vision import ImageClassification
@@ -212,12 +213,13 @@ def _names_in(values: Mapping[str, Any]) -> dict[str, str]:
     for key, entries in dicts.items():
         if isinstance(entries, Mapping):
             named |= {f"{key}.{name}": entry for name, entry in entries.items()}
-    names = {key: name for key, name in named.items() if isinstance(name, str) and ":" in name}
-    return {key: name for key, name in names.items() if not name.startswith(("timm/", "hf/"))}
+    return {key: name for key, name in named.items() if isinstance(name, str) and ":" in name}
 
 
 def _can_be_made(key: str, name: str, parts: Mapping[str, Any], trust: bool) -> bool:
     """Tell whether a name gives what it stood for, and not just its kind or what it wrapped."""
+    if key == "model" and is_published(name):  # timm may unpickle the files of such a source
+        return trust
     is_format_1 = parts["format"] == 1  # which names an object by its class alone
     if not re.fullmatch(r"[\w.]+:[\w.]+", name) or (is_format_1 and name == "functools:partial"):
         return False

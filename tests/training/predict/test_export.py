@@ -57,6 +57,10 @@ def test_timm_loads_it_with_labels_and_preprocessing(photos, preset):
     assert_predicts_alike(model, timm.data.create_transform(**settings))
     named = {"model": "timm/local-dir:out", "pretrained": True, "image_size": 16, "preset": preset}
     assert predict(None, "data", None, **named) == pytest.approx(predict("runs/run", "data", None))
+    metrics = train_loop(photos | named | {"name": "next"})
+    with pytest.raises(ConfigError, match="Pass model= yourself"):
+        predict("runs/next", "data", None)
+    assert predict("runs/next", "data", None, trust=True)["val_loss"] == metrics["val_loss"]
 
 
 @pytest.mark.parametrize("preset", ["imagenet", "plain"])
