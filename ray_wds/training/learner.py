@@ -96,8 +96,9 @@ class Learner:
 
     @torch.no_grad()
     def is_finite(self) -> bool:
-        """Tell whether the trained weights are, on all ranks. Their extremes show it soonest."""
-        own = [local(p) for p in self._parameters if p.requires_grad and local(p).numel()]
+        """Tell whether the weights are, on all ranks. Their extremes show it soonest."""
+        floats = [p for p in self._parameters if p.is_floating_point() or p.is_complex()]
+        own = (p.float() if p.itemsize == 1 else p for p in map(local, floats) if p.numel())
         extremes = [x for p in own for x in (p.abs() if p.is_complex() else p).aminmax()]
         is_finite = not extremes or bool(torch.stack([x.isfinite() for x in extremes]).all())
         return not self._group.maxima([not is_finite])[0]

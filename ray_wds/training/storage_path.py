@@ -139,12 +139,14 @@ class StoragePath:
 
     def checkpoint_file(self) -> "StoragePath":
         """Return the checkpoint file: this path, the file in this folder, or this run's latest."""
-        for candidate in (self, self / FILE_NAME, self / "model.safetensors"):
+        for candidate in (self, self / FILE_NAME):
             if candidate.is_file():
                 return candidate
         latest = self.latest_checkpoint()
         if latest is not None:
             return latest / FILE_NAME
+        if (self / "model.safetensors").is_file():  # as `export` writes
+            return self / "model.safetensors"
         raise CheckpointError(
             f"There is no {FILE_NAME} in {self}, and no checkpoint folder with one. Of a sweep, "
             "name a trial's folder."

@@ -242,3 +242,21 @@ def test_a_transposed_weight_has_another_digest(train):
     train(model=factory, save_frozen=False, lr=0.001)
     with pytest.raises(CheckpointError, match=r"not the same: 2\.weight"):
         train(model=factory, model_args={"turned": True}, epochs=2)
+
+
+def test_a_frozen_weight_that_is_not_finite_is_never_saved(train):
+    def spoil(run):
+        if run.step == 6:
+            run.model.stem.bias.fill_(float("nan"))
+
+    with pytest.raises(FloatingPointError, match="The weights are not finite"):
+        train(model=probe, callbacks=[AfterStep(spoil)])
+    assert not checkpoints("storage/run")
+
+
+def test_a_runs_folder_means_its_checkpoint_although_it_holds_safetensors_too(train):
+    first = train(model=Towers, name="first")
+    others = {name: value + 1 for name, value in first.saved["model"].items()}
+    safetensors.torch.save_file(others, first.folder / "model.safetensors")
+    started = train(model=Towers, init_from=first.folder, lr=0)
+    torch.testing.assert_close(started.saved["model"], first.saved["model"], rtol=0, atol=0)
