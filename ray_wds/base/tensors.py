@@ -36,3 +36,8 @@ def tensors_in(tree: Any) -> list[torch.Tensor]:
     found: dict[int, torch.Tensor] = {}
     map_tensors(lambda tensor: found.setdefault(id(tensor), tensor), tree)
     return list(found.values())
+
+
+def named_tensors(module: torch.nn.Module, recurse: bool = True) -> dict[str, torch.Tensor]:
+    """Return a module's parameters and buffers."""
+    return dict(module.named_parameters("", recurse)) | dict(module.named_buffers("", recurse))

@@ -3,7 +3,7 @@
 import copy
 import logging
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -30,7 +30,6 @@ from ray_wds.training.parameter_groups import layer_scales, without_decay
 from ray_wds.training.strategy import Strategy
 from ray_wds.training.train_config import (
     TrainConfig,
-    own_parts,
     set_of_metric,
     takes_pairs,
     validation_sets,
@@ -87,10 +86,11 @@ def new_objective(config: TrainConfig, group: Group) -> Objective:
     return objective
 
 
-def objective_for_set(config: TrainConfig, name: str, runs: Objective, group: Group) -> Objective:
+def objective_for_set(
+    its_config: TrainConfig, own: Mapping[str, Any], runs: Objective, group: Group
+) -> Objective:
     """A validation set without a `compute_loss` of its own shares the run's trained loss."""
-    its_config = validation_sets(config)[name]
-    if own_parts(config, name).get("compute_loss") is not None:
+    if own.get("compute_loss") is not None:
         return new_objective(its_config, group)
     if isinstance(runs, PairObjective) and not transforms.checks_labels(its_config):
         runs = copy.copy(runs)

@@ -118,10 +118,9 @@ class Weights:
             live[name] = placed_like(state[bare_name(name)], live[name])
         placed = _bare(live)
         for first, *others in ties:
-            for name in (
-                n for n in others if not torch.equal(whole(placed[n]), whole(placed[first]))
-            ):
-                raise CheckpointError(f"it has {first} and {name} apart, which are tied here")
+            for name in others:
+                if not torch.equal(whole(placed[name]), whole(placed[first])):
+                    raise CheckpointError(f"it has {first} and {name} apart, which are tied here")
         self._model.load_state_dict(live)
 
 
@@ -145,12 +144,17 @@ def bare_name(name: str) -> str:
     return ".".join(part for part in name.split(".") if part != _COMPILED)
 
 
+def stored_parameters(model: nn.Module) -> dict[str, nn.Parameter]:
+    """Return the parameters under their names in a checkpoint: tied ones under each."""
+    stored = _bare(model.state_dict(keep_vars=True)).items()
+    return {name: each for name, each in stored if isinstance(each, nn.Parameter)}
+
+
 def _ties(model: nn.Module) -> list[list[str]]:
     """Return the names of each parameter that has several."""
     names: dict[nn.Parameter, list[str]] = {}
-    for name, tensor in _bare(model.state_dict(keep_vars=True)).items():
-        if isinstance(tensor, nn.Parameter):
-            names.setdefault(tensor, []).append(name)
+    for name, parameter in stored_parameters(model).items():
+        names.setdefault(parameter, []).append(name)
     return [tied for tied in names.values() if len(tied) > 1]
 
 

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import _foreach_lerp_, nn
 
+from ray_wds.base.tensors import named_tensors
 from ray_wds.training.checkpoint import Weights, bare_name
 from ray_wds.training.sharding import is_sharded, local, placed_like
 
@@ -24,7 +25,7 @@ class Ema:
         stored = set(map(id, model.state_dict(keep_vars=True).values()))
         self._names = [
             name
-            for name, tensor in self._tensors().items()
+            for name, tensor in named_tensors(self._model).items()
             if id(tensor) in stored and (tensor.is_floating_point() or tensor.is_complex())
             # A mask of infinities would turn into NaN.
             if is_sharded(tensor) or bool(_widened(tensor).isfinite().all())
@@ -32,7 +33,7 @@ class Ema:
 
     @torch.no_grad()
     def update(self) -> None:
-        live, alike = self._tensors(), []
+        live, alike = named_tensors(self._model), []
         for name in self._names:
             average, tensor = self._averages.get(name), live[name]
             if average is None or average.shape != tensor.shape:  # a buffer may have grown
@@ -47,7 +48,7 @@ class Ema:
     @contextlib.contextmanager
     def in_model(self) -> Iterator[None]:
         """Put the average in place of the weights for a while."""
-        live = self._tensors()
+        live = named_tensors(self._model)
         with contextlib.ExitStack() as stack:
             for name, average in self._averages.items():
                 tensor = live[name]
@@ -60,7 +61,7 @@ class Ema:
             yield
 
     def state_dict(self) -> dict[str, Any]:
-        live, state = self._tensors(), Weights(self._model).state_dict()
+        live, state = named_tensors(self._model), Weights(self._model).state_dict()
         averages = {id(live[name]): average for name, average in self._averages.items()}
         for name, tensor in self._model.state_dict(keep_vars=True).items():  # tied ones too
             if id(tensor) in averages:
@@ -69,13 +70,10 @@ class Ema:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """After a checkpoint that has no average, it begins with the next step."""
-        live = self._tensors()
+        live = named_tensors(self._model)
         for name in self._names if state else ():
             saved = placed_like(state[bare_name(name)], live[name])
             self._averages[name] = _widened(live[name]).clone().copy_(saved)
-
-    def _tensors(self) -> dict[str, torch.Tensor]:
-        return dict(self._model.named_parameters()) | dict(self._model.named_buffers())
 
 
 def _widened(tensor: torch.Tensor) -> torch.Tensor:

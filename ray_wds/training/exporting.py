@@ -10,6 +10,7 @@ from typing import Any
 
 import safetensors.torch
 import torch
+from PIL.Image import Resampling
 from torch import nn
 
 from ray_wds.base.errors import ConfigError, tidy, unknown
@@ -186,7 +187,7 @@ def _write_processor(model: Any, folder: Path, about: About) -> None:
         for_images = transformers.CLIPImageProcessor(
             do_resize=bool(resize),
             do_center_crop=bool(crop),
-            resample=["nearest", "lanczos", "bilinear", "bicubic"].index(steps["interpolation"]),
+            resample=Resampling[steps["interpolation"].upper()],
             image_mean=steps["mean"],
             image_std=steps["std"],
             **sizes,

@@ -7,7 +7,7 @@ import torch.distributed as dist
 from torch import nn
 
 from ray_wds.base.errors import listed
-from ray_wds.training.checkpoint import CheckpointFile, Weights, bare_name, fitted_weights
+from ray_wds.training.checkpoint import CheckpointFile, Weights, fitted_weights, stored_parameters
 from ray_wds.training.errors import CheckpointError
 from ray_wds.training.sharding import is_sharded, local
 
@@ -19,7 +19,7 @@ class Frozen:
 
     def __init__(self, model: nn.Module) -> None:
         self._model = model
-        frozen = [name for name, p in _parameters(model).items() if not p.requires_grad]
+        frozen = [name for name, p in stored_parameters(model).items() if not p.requires_grad]
         self._as_built = _digests(model, frozen)
 
     def unchanged(self) -> dict[str, int]:
@@ -55,13 +55,8 @@ def fill_in(file: CheckpointFile, model: nn.Module) -> None:
         file.content[part].update({name: live[name] for name in left_out})
 
 
-def _parameters(model: nn.Module) -> dict[str, nn.Parameter]:
-    stored = model.state_dict(keep_vars=True).items()  # which has tied ones under each name
-    return {bare_name(name): each for name, each in stored if isinstance(each, nn.Parameter)}
-
-
 def _digests(model: nn.Module, names: Collection[str]) -> dict[str, int]:
-    return {name: digest_of(p) for name, p in _parameters(model).items() if name in names}
+    return {name: digest_of(p) for name, p in stored_parameters(model).items() if name in names}
 
 
 def digest_of(parameter: torch.Tensor) -> int:

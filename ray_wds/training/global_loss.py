@@ -6,7 +6,7 @@ own rows of that gradient back through the model.
 
 import functools
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -39,7 +39,8 @@ class GlobalObjective(Objective):
         """Run a step of one pass, on a batch whose size is not known."""
         encoded = self.encode(model, batch)
         rows = max((len(tensor) for tensor in encoded if tensor.ndim), default=1)
-        return Gradient(self, model, [encoded], [rows]).through(0, encoded)
+        of_loss = self.loss.trained_parameters(model).values()
+        return Gradient(self, of_loss, [encoded], [rows]).through(0, encoded)
 
     def eval_steps(
         self, model: nn.Module, passes: list[MicroBatch], with_output: bool, in_step: bool
@@ -90,7 +91,7 @@ class GlobalBatch:
         self.samples = sum(size for size, _ in passes)
         if not passes:  # Every sample was bad. The stand-ins run, so that no rank waits.
             self.tensors = [tensor.detach() for tensor in encoded[0]]
-            self._rows = [slice(0)] * len(sizes)
+            self._rows = [slice(0, 0)] * len(sizes)
             return
         _check_shapes(passes)
         before = sum(size for size, _ in itertools.chain(*everyones[: group.rank]))
@@ -104,7 +105,7 @@ class GlobalBatch:
     def share(self, number: int) -> float:
         """Return the part of the samples that one of this rank's passes holds."""
         rows = self._rows[number]
-        return len(range(self.samples)[rows]) / max(1, self.samples)
+        return (rows.stop - rows.start) / max(1, self.samples)
 
     def part_of(self, number: int, gradient: torch.Tensor) -> torch.Tensor | float:
         """Return a pass's part of the gradient by one of `tensors`."""
@@ -143,10 +144,14 @@ class Gradient:
     """A global batch's loss, differentiated by the encodings and by the loss's own parameters."""
 
     def __init__(
-        self, objective: GlobalObjective, model: nn.Module, encoded: list[Encoded], sizes: list[int]
+        self,
+        objective: GlobalObjective,
+        of_loss: Iterable[nn.Parameter],
+        encoded: list[Encoded],
+        sizes: list[int],
     ) -> None:
         self._batch = batch = GlobalBatch(encoded, sizes, objective.group)
-        self._of_loss = list(objective.loss.trained_parameters(model).values())
+        self._of_loss = list(of_loss)
         leaves = [tensor.requires_grad_() for tensor in batch.tensors if tensor.is_floating_point()]
         self.result = objective.result(batch)
         self.counts = bool(batch.samples and self.result.counted)
@@ -183,7 +188,7 @@ class GlobalLearner(Learner):
 
         def differentiate(encoded: list[Encoded]) -> None:
             seed(rank=0, part=_LOSS)
-            found.append(Gradient(objective, self.model, encoded, sizes))
+            found.append(Gradient(objective, self._of_loss.values(), encoded, sizes))
 
         def compute(model: nn.Module, batch: Any, number: int) -> BatchResult:
             encoded = objective.encode(model, batch)

@@ -4,6 +4,7 @@ import torch
 from torch import nn
 
 from ray_wds.base.errors import ConfigError, listed
+from ray_wds.base.tensors import named_tensors
 
 _UNSET = 255  # in every byte, which makes a float NaN
 
@@ -13,7 +14,7 @@ def materialise(model: nn.Module, needs_values: bool, is_loaded: bool) -> None:
 
     Without `needs_values` their memory is never touched, so the process does not grow.
     """
-    tensors = _tensors(model)
+    tensors = named_tensors(model)
     empty = [name for name, tensor in tensors.items() if tensor.is_meta]
     if not empty:
         return
@@ -40,7 +41,7 @@ def materialise(model: nn.Module, needs_values: bool, is_loaded: bool) -> None:
         inner = {part for module in wholes for part in module.modules() if part is not module}
         for module in (each for each in wholes if each not in inner):
             module.init_weights()  # type: ignore[operator]
-    loaded, tensors = model.state_dict().keys() if is_loaded else (), _tensors(model)
+    loaded, tensors = model.state_dict().keys() if is_loaded else (), named_tensors(model)
     unset = [name for name in empty if name not in loaded and _is_unset(tensors[name])]
     if unset:
         raise ConfigError(
@@ -49,12 +50,8 @@ def materialise(model: nn.Module, needs_values: bool, is_loaded: bool) -> None:
         )
 
 
-def _tensors(module: nn.Module, recurse: bool = True) -> dict[str, torch.Tensor]:
-    return dict(module.named_parameters("", recurse)) | dict(module.named_buffers("", recurse))
-
-
 def _is_meta(module: nn.Module, recurse: bool) -> bool:
-    return {tensor.is_meta for tensor in _tensors(module, recurse).values()} == {True}
+    return {tensor.is_meta for tensor in named_tensors(module, recurse).values()} == {True}
 
 
 def _bytes_of(tensor: torch.Tensor) -> torch.Tensor:

@@ -67,10 +67,10 @@ def grouped(
     groups: dict[tuple[float, bool], dict[str, Any]] = {}
     for parameter in parameters:
         scale, is_exempt = scales.get(parameter, 1), parameter in exempt
-        settings = ({"lr_scale": scale} if scales else {}) | (
-            {"weight_decay": 0.0} if is_exempt else {}
-        )
-        groups.setdefault((scale, is_exempt), {"params": [], **settings})["params"].append(
-            parameter
-        )
+        group = groups.setdefault((scale, is_exempt), {"params": []})
+        group["params"].append(parameter)
+        if scales:
+            group["lr_scale"] = scale
+        if is_exempt:
+            group["weight_decay"] = 0.0
     return list(groups.values())

@@ -37,7 +37,7 @@ def check_names(config: TrainConfig) -> None:
     check_trackers(config.trackers)
     find_callbacks(config.callbacks)
     transforms.transform_for(config, True, {})
-    for each in (config, *validation_sets(config).values()):
+    for each in ({"": config} | validation_sets(config)).values():
         transforms.transform_for(each, False, {})
         for key in _CALLABLES:
             if getattr(each, key) is not None:

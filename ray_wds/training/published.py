@@ -1,6 +1,7 @@
 """Builds a model of torchvision, timm or transformers, for a run's classes and image size."""
 
 import contextlib
+import copy
 import importlib
 import math
 from collections.abc import Iterable, Sequence
@@ -107,7 +108,7 @@ class Published:
             raise unknown("entry of model_args", key, [*own.to_dict(), "architecture"])
         kind = _class_for(transformers, own, architecture, wants_head=classes is not None)
         own = transformers.AutoConfig.from_pretrained(name, **hub, **changes)
-        config = transformers.AutoConfig.from_pretrained(name, **hub, **changes)
+        config = copy.deepcopy(own)
         is_classifier = kind.__name__.endswith("Classification")
         if classes and is_classifier and "num_labels" not in changes:
             config.num_labels = classes

@@ -15,7 +15,7 @@ from ray_wds.base.errors import ConfigError, listed, printable, tidy, unknown
 from ray_wds.training import assembly, loaders
 from ray_wds.training.callbacks import Callbacks, RunView
 from ray_wds.training.checkpoint import CheckpointFile, Weights
-from ray_wds.training.checkpointer import Checkpointer, Content, RunState
+from ray_wds.training.checkpointer import Checkpointer
 from ray_wds.training.config_record import plain_values
 from ray_wds.training.ema import Ema
 from ray_wds.training.errors import CheckpointError
@@ -25,6 +25,7 @@ from ray_wds.training.host import Host, Metrics
 from ray_wds.training.losses import hugging_face_parts
 from ray_wds.training.meter import Meter
 from ray_wds.training.predict_settings import record_of
+from ray_wds.training.run_state import Content, RunState
 from ray_wds.training.train_config import TrainConfig, own_parts, set_of_metric, validation_sets
 from ray_wds.training.transforms import declared_normalising, transform_for
 from ray_wds.training.validation import Validation, ValidationSet, find_metrics
@@ -80,7 +81,7 @@ class Run:
         self, config: TrainConfig, host: Host, checkpointer: Checkpointer, group: Group
     ) -> None:
         self._config, self._group = config, group
-        self._strategy = strategy = assembly.new_strategy(config, group)
+        strategy = assembly.new_strategy(config, group)
         file = own = strategy.read(checkpointer.latest)
         self.has_own_checkpoint = own is not None
         self.host_has_result = own is not None and group.from_first(
@@ -220,7 +221,7 @@ class Run:
             name=name,
             is_pooled=not own,
             model=self.learner.model,
-            objective=assembly.objective_for_set(self._config, name, self.learner.objective, group),
+            objective=assembly.objective_for_set(config, own, self.learner.objective, group),
             loader=loaders.val_loader(config, source, group, size, transform=transform),
             metrics=find_metrics(config.metrics),
             group=group,

@@ -6,6 +6,7 @@ from typing import Any
 from torch import nn
 
 from ray_wds.base.errors import ConfigError
+from ray_wds.base.tensors import named_tensors
 from ray_wds.training import assembly
 from ray_wds.training.checkpoint import FORMAT, CheckpointFile, Weights
 from ray_wds.training.config_record import plain
@@ -44,7 +45,8 @@ class Trained:
     def load(self) -> None:
         """Bring the model to its device with its weights, and let go of the file's."""
         self.model.to(self._group.device)
-        tensors = *self.model.parameters(), *self.model.buffers()
+        is_whole = self.file is not None and not self.file.part("frozen")  # Each rank has the file.
+        tensors = self.model.buffers() if is_whole else named_tensors(self.model).values()
         self._group.copy_from_first(tensor.data for tensor in tensors)
         if self.file is None:
             return
