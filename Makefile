@@ -117,5 +117,7 @@ $(NEWEST)/bin/python:
 	$(BIN)/python -c "import site; print(f'import site; site.addsitedir({site.getsitepackages()[0]!r})')" \
 		> "$$($@/bin/python -c 'import site; print(site.getsitepackages()[0])')/project.pth"
 	$@/bin/pip install --quiet scikit-image
+	-$@/bin/pip install --quiet albumentations
 	-$@/bin/pip install --quiet litdata
+	-$@/bin/pip install --quiet turboloader
 	-$@/bin/pip install --quiet nvidia-dali-cuda130

@@ -1,6 +1,6 @@
 """Runs ray_wds and its peers in turn on the same work, and prints the table and draws the chart.
 
-python -m benchmarks.loaders [--work NAME ...] [--only CONTENDER ...] [--rounds N]
+python -m benchmarks.loaders [--work NAME ...] [--only CONTENDER ...] [--rounds N] [--photos FOLDER]
 """
 
 import argparse
@@ -15,7 +15,8 @@ import time
 
 from benchmarks import DATA
 from benchmarks.contenders import WORKS
-from benchmarks.datasets import SIZES, shards
+from benchmarks.datasets import OWN_PHOTOS, SIZES, folder_of, own_photos, shards
+from benchmarks.recipes import RECIPES
 from ray_wds.shards.offsets import scan_tar
 
 
@@ -77,18 +78,20 @@ def time_scanning(rounds: int) -> None:
 def draw(table: dict[str, dict], path) -> None:
     import matplotlib.pyplot as plt
 
-    works = ["ImageNet training", "ImageNet evaluation", "CIFAR PNG", "raw 2 KB"]
-    figure, plots = plt.subplots(2, 2, figsize=(9, 4.6), layout="constrained")
-    for plot, work in zip(plots.flat, works, strict=True):
-        rates = {n: 1e6 / median_cpu(r) for n, r in table[work].items() if r and n != "read()"}
-        names = sorted(rates, key=rates.get)
-        colours = ["#1f6feb" if name.startswith("ray_wds") else "#b8bec6" for name in names]
-        plot.bar_label(
-            plot.barh(names, [rates[n] for n in names], color=colours), fmt="{:,.0f}", padding=3
-        )
-        plot.set(title=work, xticks=[], xlim=(0, 1.2 * max(rates.values())))
-        plot.spines[["top", "right", "bottom"]].set_visible(False)
-    figure.suptitle("Samples per CPU second (more is better)")
+    bars = {"ray_wds, later epochs": "#9ec5fe", "ray_wds": "#1f6feb", "other": "#b8bec6"}
+    figure, plot = plt.subplots(figsize=(9, 4.6), layout="constrained")
+    for row, work in enumerate(RECIPES):
+        cpus = {name: median_cpu(result) for name, result in table[work].items() if result}
+        other = min((name for name in cpus if not name.startswith("ray_wds")), key=cpus.get)
+        for place, (name, colour) in enumerate(bars.items()):
+            if (name := other if name == "other" else name) in cpus:
+                times = cpus["webdataset"] / cpus[name]
+                bar = plot.barh(row + (place - 1) * 0.28, times, 0.26, color=colour)
+                plot.bar_label(bar, [f"{times:.1f}x {name}"], padding=3, fontsize=8)
+    plot.set_yticks(range(len(RECIPES)), RECIPES)
+    plot.set(xticks=[], xlim=(0, 1.2 * plot.get_xlim()[1]), ylim=(len(RECIPES) - 0.5, -0.5))
+    plot.spines[["top", "right", "bottom"]].set_visible(False)
+    figure.suptitle("Samples per CPU second, as a multiple of webdataset's on PIL")
     figure.savefig(path, dpi=110)
 
 
@@ -97,7 +100,12 @@ def main() -> None:
     parser.add_argument("--work", nargs="+", choices=WORKS, default=list(WORKS))
     parser.add_argument("--only", nargs="+", help="contenders to run besides ray_wds")
     parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--photos", help="a folder of JPEGs, to stand for ImageNet's")
     options = parser.parse_args()
+    if options.photos:
+        os.environ[OWN_PHOTOS] = options.photos
+        if not own_photos():
+            parser.error(f"there is no JPEG in {options.photos}")
     for name in SIZES:
         print(
             f"{name}: {sum(map(os.path.getsize, shards(name))) / SIZES[name]:,.0f} bytes of tar "
@@ -105,7 +113,8 @@ def main() -> None:
         )
     print("| Work | Loader | CPU µs a sample: median (range) | Times ours | Samples/s | Peak MB |")
     print("|---|---|---:|---:|---:|---:|")
-    saved = DATA / "loaders.json"  # so that a run of some rows keeps the others for the chart
+    # A run of some rows keeps the others for the chart.
+    saved = folder_of("imagenet").with_suffix(".json")
     table = json.loads(saved.read_text()) if saved.exists() else {}
     for work in options.work:
         names = [n for n in WORKS[work][1] if n in ["ray_wds", *(options.only or [n])]]
@@ -115,9 +124,9 @@ def main() -> None:
         show(work, table[work])
     time_scanning(options.rounds)
     saved.write_text(json.dumps(table))
-    if table.keys() == WORKS.keys():
-        draw(table, DATA / "loaders.png")
-        print(f"The chart is in {DATA / 'loaders.png'}")
+    if table.keys() >= RECIPES.keys():
+        draw(table, saved.with_suffix(".png"))
+        print(f"The chart is in {saved.with_suffix('.png')}")
 
 
 if __name__ == "__main__":

@@ -54,7 +54,7 @@ def usual_script(config: dict) -> None:
     import webdataset as wds
     from torchvision import transforms as T
 
-    from benchmarks.contenders import IMAGENET
+    from benchmarks.recipes import IMAGENET
 
     steps = [
         T.RandomResizedCrop(224),

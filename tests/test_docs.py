@@ -267,7 +267,13 @@ def test_mapping(data, cluster):
 def test_images():
     sample = {"jpg": jpeg_of(picture(30, 40), "420"), "txt": b"A cat"}
     write_shards("data/captioned", [5], lambda number: sample)
-    batch = run_page("images")["batch"]
+    scene = {"jpg": sample["jpg"], "target.jpg": sample["jpg"], "json": {"boxes": [[1, 2, 3, 4]]}}
+    pack([scene | {"mask.png": Image.new("L", (40, 30), 5)}] * 2, "data/scenes")
+    left = run_page("images")
+    assert [crop.shape[2] for crop in left["crops"]] == [224] * 2 + [96] * 8
+    assert (left["scene"]["mask.png"] == 5).all() and left["scene"]["__crop__"].shape == (2, 7)
+    assert left["patches"].shape == (5, 3, 24, 24)
+    batch = left["batch"]
     assert (batch["image"].shape, batch["txt"]) == ((5, 3, 224, 224), ["a cat"] * 5)
     assert sorted(batch["__key__"]) == list("01234")
 

@@ -23,9 +23,14 @@ PUBLIC = {
         "func use_gpu num_workers num_cpus_per_worker backend timeout_s scaling_config"
     ),
     "ImageClassification": (
-        "preset train size mean std image_field label_field num_classes missing_label augment white"
+        "preset train size scale ratio flip interpolation crop_share views mean std image_field "
+        "label_field num_classes missing_label augment white"
     ),
-    "Images": "preset train fields augment size mean std image_field white",
+    "Images": (
+        "preset train fields augment size scale ratio flip interpolation crop_share views masks "
+        "boxes paired mean std image_field white"
+    ),
+    "decode_rgb": "data white",
     "Loader": (
         "source batch_size global_batch_size shuffle seed transform collate_fn drop_last "
         "num_workers device on_error max_skip_share shuffle_window streams resampled "

@@ -87,7 +87,13 @@ def upgrade_source(state: dict[str, Any]) -> dict[str, Any]:
 
 
 def upgrade_preset(state: dict[str, Any]) -> dict[str, Any]:
-    state = dict(state)
+    state = _with_options(dict(state))
+    later = ["scale", "ratio", "flip", "interpolation", "crop_share", "views"]
+    later += ["masks", "boxes", "paired"] if "fields" in state["options"] else []
+    return state | {"options": dict.fromkeys(later) | state["options"]}
+
+
+def _with_options(state: dict[str, Any]) -> dict[str, Any]:
     if "_arguments" in state:  # the second release, which took any value as a switch
         options = {"augment": None, "white": None} | state.pop("_arguments")
         if not isinstance(options["train"], str):

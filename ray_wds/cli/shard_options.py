@@ -102,7 +102,7 @@ class MixOptions(WhereOptions):
 class ImageOptions(MixOptions):
     """Which shards to read, and how to make images and labels of them."""
 
-    preset: Literal["imagenet", "cifar", "plain"] = like_key("preset")
+    preset: Literal["imagenet", "clip", "cifar", "plain"] = like_key("preset")
     train: bool = True
     """With training's augmentation."""
     image_size: int | None = like_key("image_size")

@@ -32,12 +32,7 @@ class Fields:
 
     def read(self, sample: Sample) -> dict[str, Any]:
         """Return the decoded values."""
-        values = {}
-        for name in self.functions:
-            values[name] = _look_up(sample, name)
-            if values[name] is _MISSING:
-                raise _missing(sample, name, f"field {name}. Check that `fields` names it rightly")
-        return values
+        return {name: read_field(sample, name) for name in self.functions}
 
     def convert(self, values: dict[str, Any]) -> dict[str, Any]:
         """Run the functions on what `read` gave. Seed the global generators first."""
@@ -69,6 +64,14 @@ def _lists_as_rows(value: Any) -> Any:
         return {name: _lists_as_rows(entry) for name, entry in value.items()}
     is_row = isinstance(value, list) and all(isinstance(n, numbers.Real) for n in value)
     return torch.tensor(value) if is_row else value
+
+
+def read_field(sample: Sample, name: str) -> Any:
+    """Return the decoded value of a field, or of a path inside one."""
+    value = _look_up(sample, name)
+    if value is _MISSING:
+        raise _missing(sample, name, f"field {name}. Check that the transform names it rightly")
+    return value
 
 
 def read_label(sample: Sample, name: str, may_lack: bool = False) -> int | None:

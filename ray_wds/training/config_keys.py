@@ -136,6 +136,11 @@ def _as_words(name: str, value: Any) -> tuple[str, ...]:
     return tuple(as_type(name, word, str) for word in _as_tuple(name, value))
 
 
+def _as_steps(name: str, value: Any) -> Any:
+    steps = [as_type(name, step, Named) for step in _as_tuple(name, value)]
+    return steps[0] if len(steps) == 1 else steps or None
+
+
 def _as_epochs(name: str, value: Any) -> tuple[float, ...]:
     epochs = _as_tuple(name, value) if np.ndim(value) == 0 else value
     return tuple(float(as_number(name, epoch)) for epoch in epochs)
@@ -181,7 +186,7 @@ class FirstRun:
         "torchvision's, timm/NAME, hf/NAME, trivial, small_cnn, module:factory.", "resnet18"
     )
     num_classes: int = key("Given to the model; a label outside it stops the run.", 1000)
-    preset: Literal["imagenet", "cifar", "plain"] = key("Image pipeline.", "imagenet")
+    preset: Literal["imagenet", "clip", "cifar", "plain"] = key("Image pipeline.", "imagenet")
     epochs: int | None = key("Epochs to train: 1 by default, or as many as max_steps takes.")
     batch_size: int | None = key("Samples per rank and forward pass; 64 by default.")
     lr: float = key("Peak learning rate.", Default(0.1))
@@ -223,13 +228,14 @@ class Samples:
         "Raw sample to (input, target), or to anything with compute_loss; replaces the preset."
     )
     transform_args: Keywords | None = key(
-        "Keywords for transform, or the preset's mean, std and white. val_transform gets those "
-        "that it takes.",
+        "Keywords for transform, or for the preset: scale, ratio, flip, interpolation, crop_share, "
+        "views, mean, std and white. val_transform gets those that it takes.",
         read=_as_dict,
     )
     augment: Named | None = key(
         "Changes each training image of the preset: randaugment, trivialaugment, autoaugment, "
-        "augmix or a callable."
+        "augmix, a callable, or a list of these.",
+        read=_as_steps,
     )
     val_transform: Named | None = key("For validation; by default, transform.")
     collate_fn: Named | None = key("Joins the samples of one forward pass; by default torch's.")

@@ -56,7 +56,9 @@ def record_of(config: TrainConfig) -> dict[str, Any]:
     record = {"arguments": exact, "withheld": sorted(entries.keys() - exact.keys()), "code": code}
     for key in ("transform", "val_transform"):
         if type(functions[key]) is ImageClassification:
-            record[key] = plain(functions[key].options | {"augment": None})
+            options = functions[key].options | {"augment": None}
+            views = [{**view, "augment": None} for view in options["views"] or ()]
+            record[key] = plain(options | {"views": views or None})
     return record
 
 

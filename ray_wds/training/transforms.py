@@ -97,23 +97,32 @@ def _options_from(
                 "Call it there, or use ray_wds.vision.Images as the transform."
             )
         changes["augment"] = _augment(config.augment)
-    if train and (options | changes).get("augment") is not None and not options.get("train", True):
-        raise ConfigError("augment needs a transform that was made with train=True.")
+    if train and not options.get("train", True):
+        for settings in (options | changes, *(options.get("views") or ())):
+            for name in filter(settings.get, ("augment", "scale", "ratio", "flip")):
+                raise ConfigError(f"{name} needs a transform that was made with train=True.")
     return {name: value for name, value in changes.items() if name in options}
 
 
-def _named_functions(keywords: dict[str, Any], train: bool) -> dict[str, Any]:
+def _named_functions(keywords: Mapping[str, Any], train: bool) -> dict[str, Any]:
     """Look up the functions that the arguments of a preset name."""
     found: dict[str, Any] = {}
     if isinstance(keywords.get("fields"), Mapping):
         fields = keywords["fields"].items()
         found["fields"] = {name: load(f"fields.{name}", each) for name, each in fields}
-    if isinstance(keywords.get("augment"), str):
+    if keywords.get("augment") is not None:
         found["augment"] = _augment(keywords["augment"]) if train else None
+    if isinstance(keywords.get("views"), list | tuple):
+        found["views"] = [
+            {**view, **_named_functions(view, train)} if isinstance(view, Mapping) else view
+            for view in keywords["views"]
+        ]
     return found
 
 
 def _augment(named: Any) -> Any:
+    if isinstance(named, list | tuple):
+        return [_augment(each) for each in named]
     if isinstance(named, str) and ":" not in named:
         name = named.lower().replace("_", "").replace("-", "")
         if name not in _AUGMENTS:

@@ -8,16 +8,18 @@ import kornia_rs
 import numpy as np
 import simplejpeg
 
-from ray_wds.shards.pillow import check_pixels, open_rgb
+from ray_wds.base.values import as_number
+from ray_wds.shards.pillow import check_pixels, open_array, open_rgb
 from ray_wds.vision import crops
 from ray_wds.vision.native import Pixels, Status, route
 
 INTERLEAVED = -1  # the layout of the libraries' RGB, which the kernel does not take
+_RECORD = struct.Struct("<4i")  # a cached image's height, width, layout and orientation
 
 _PNG_SIGNATURE = b"\x89PNG\r\n\x1a\n"
 _PNG_HEADER = struct.Struct(">4x4sIIBBBBB")
 _PNG_CHUNK = struct.Struct(">I4s")
-_PNG_MODES = {0: "mono", 2: "rgb"}
+_GREY, _RGB, _PALETTE = 0, 2, 3  # a PNG's colour types
 _CHANGES_PIXELS = {b"tRNS", b"eXIf", b"acTL", b"tEXt", b"zTXt", b"iTXt"}  # text may hold EXIF
 
 _FRAMES = (0xC0, 0xC1, 0xC2)  # baseline, extended and progressive
@@ -25,6 +27,8 @@ _START_OF_SCAN, _APP1 = 0xDA, 0xE1
 _FRAME = struct.Struct(">BHHB")
 _EXIF = b"Exif\0\0"
 _ORIENTATION, _SHORT = 0x0112, 3
+_UPRIGHT, _TRANSPOSED = 1, (5, 6, 7, 8)  # orientations, which may then mirror the rows or columns
+_UPSIDE_DOWN, _MIRRORED = (3, 4, 7, 8), (2, 3, 6, 7)
 _XMP_TURNS = re.compile(rb'tiff:Orientation(="|>)[2-8]')  # which Pillow heeds too
 
 
@@ -35,23 +39,35 @@ class EncodedImage:
     these one at a time.
 
     Args:
-        decoded: What `decode` gave for the same data before.
         white: The value that is white, if the image has more than 8 bits.
+        record: What `record` gave for the same data before.
     """
 
-    __slots__ = ("_data", "_decoded", "_is_ordinary_jpeg", "_white", "size")
+    __slots__ = ("_data", "_decoded", "_orientation", "_white", "size")
 
-    def __init__(self, data: bytes, decoded: Pixels | None = None, white: Any = None) -> None:
-        self._data, self._decoded, self._white = data, decoded, white
-        size = None
-        if data.startswith(b"\xff\xd8"):
-            size = decoded[:2] if decoded else upright_jpeg_size(data)
-        self._is_ordinary_jpeg = size is not None
-        if size is None:
-            self._decoded = decoded or _flat(self._by_library(padded=False))
-            size = self._decoded[:2]
-        check_pixels(size[1], size[0])
-        self.size: crops.Size = size
+    def __init__(self, data: bytes, white: Any = None, record: np.ndarray | None = None) -> None:
+        self._data, self._white = data, white
+        self._decoded: Pixels | None = None
+        self._orientation = 0  # unless it is an ordinary JPEG
+        if record is not None:
+            height, width, layout, self._orientation = _RECORD.unpack_from(record.data)
+            self._decoded = Pixels(height, width, layout, record[_RECORD.size :])
+            is_transposed = layout != INTERLEAVED and self._orientation in _TRANSPOSED
+            self.size: crops.Size = (width, height) if is_transposed else (height, width)
+        elif data.startswith(b"\xff\xd8") and (header := jpeg_header(data)):
+            self.size, self._orientation = header
+            check_pixels(self.size[1], self.size[0])
+        else:
+            self._decoded = _flat(self._by_library(padded=False))
+            self.size = self._decoded[:2]
+
+    def record(self) -> np.ndarray | None:
+        """Return the bytes for the decoded cache, if `decode` succeeds."""
+        pixels = self.decode()
+        if pixels is None:
+            return None
+        header = _RECORD.pack(*pixels[:3], self._orientation)
+        return np.concatenate([np.frombuffer(header, np.uint8), pixels.data])
 
     def decode(self) -> Pixels | None:
         """Decode the whole image, for `crop_into` to give the same bytes as without.
@@ -67,40 +83,104 @@ class EncodedImage:
         self._decoded = self._decoded or _flat(self._by_library(padded=False))
         return self._decoded
 
+    def crop(self, crop: crops.Crop) -> np.ndarray:
+        """Return a crop as 3 x height x width bytes."""
+        pixels = np.empty((3, crop.rows.kept, crop.columns.kept), np.uint8)
+        self.crop_into(pixels, crop)
+        return pixels
+
     def crop_into(self, out: np.ndarray, crop: crops.Crop) -> None:
-        """Write a crop as 3 x height x width bytes."""
-        kernel, decoded = route().kernel, self._decoded
-        if decoded is not None and decoded.layout == INTERLEAVED:
-            pixels = decoded.data.reshape(*self.size, 3)
-        elif (
-            kernel and decoded is not None and kernel.crop_pixels(decoded, crop, out) == Status.OK
-        ) or (kernel and kernel.crop_jpeg(self._data, crop, out) == Status.OK):
+        if crop.is_padded:
+            out[...] = crops.padded(crop, self.crop)
+            return
+        if self._decoded is not None and self._decoded.layout == INTERLEAVED:
+            pixels = self._decoded.data.reshape(*self.size, 3)
+        elif self._by_kernel(out, crop):
             return
         else:
             pixels = self._by_library(padded=True)  # with which resizing is faster
         out[...] = crops.apply(crop, pixels).transpose(2, 0, 1)[:3]
 
+    def rgb(self) -> np.ndarray:
+        """Return all the pixels as height x width x 3."""
+        import cv2
+
+        if self._decoded is not None and self._decoded.layout == INTERLEAVED:
+            return np.require(self._decoded.data.reshape(*self.size, 3), requirements="W")
+        planes = np.empty((3, *self.size), np.uint8)
+        if self._by_kernel(planes, crops.whole(self.size, self.size)):
+            return cv2.merge(list(planes))
+        return np.require(self._by_library(padded=False), requirements="W")
+
+    def _by_kernel(self, out: np.ndarray, crop: crops.Crop) -> bool:
+        """Tell whether the kernel has taken the crop, from the pixels as they are stored."""
+        kernel, turn, stored = route().kernel, self._orientation, out
+        if kernel is None:
+            return False
+        if turn != _UPRIGHT:
+            rows = crop.rows.mirrored(self.size[0]) if turn in _UPSIDE_DOWN else crop.rows
+            columns = crop.columns.mirrored(self.size[1]) if turn in _MIRRORED else crop.columns
+            out = out[:, :: -1 if turn in _UPSIDE_DOWN else 1]
+            out = out[:, :, :: -1 if (turn in _MIRRORED) != crop.flip else 1]
+            if turn in _TRANSPOSED:
+                rows, columns, out = columns, rows, out.transpose(0, 2, 1)
+            crop = crops.Crop(rows, columns, False, crop.interpolation)
+            stored = np.empty(out.shape, np.uint8)
+        if not (
+            (self._decoded and kernel.crop_pixels(self._decoded, crop, stored) == Status.OK)
+            or kernel.crop_jpeg(self._data, crop, stored) == Status.OK
+        ):
+            return False
+        if stored is not out:
+            out[...] = stored
+        return True
+
     def _by_library(self, padded: bool) -> np.ndarray:
         pixels = None
-        if self._is_ordinary_jpeg:
+        if self._orientation == _UPRIGHT:
             pixels = decode_jpeg(self._data, padded)
         elif self._data.startswith(_PNG_SIGNATURE):
-            pixels = _plain_png(self._data)
+            pixels = _plain_png(self._data, (_GREY, _RGB))
+            if pixels is not None and pixels.shape[2] == 1:
+                pixels = pixels.repeat(3, axis=2)
         return np.asarray(open_rgb(self._data, self._white)) if pixels is None else pixels
+
+
+def decode_rgb(data: bytes, white: float | None = None) -> np.ndarray:
+    """Decode an image to height x width x 3 bytes, upright and over white, as the presets do.
+
+    It is for a transform of your own, and twice as fast as Pillow on a JPEG. In `Stages`, pass it
+    to `decoded_cache.get_or_decode`. A bad image raises ValueError.
+
+    Args:
+        white: The value that is white in images of more than 8 bits, such as 4095.
+    """
+    level = None if white is None else as_number("white", white, positive=True)
+    return EncodedImage(data, level).rgb()
+
+
+decode_rgb.__module__ = "ray_wds.vision"  # which is what pickles name
+
+
+def stored_values(data: bytes) -> np.ndarray:
+    """Return what `open_array` does, and sooner for the usual PNG of a mask."""
+    is_png = data.startswith(_PNG_SIGNATURE)
+    values = _plain_png(data, (_GREY, _PALETTE)) if is_png else None
+    return open_array(data) if values is None else values[..., 0]
 
 
 def _flat(pixels: np.ndarray) -> Pixels:
     return Pixels(pixels.shape[0], pixels.shape[1], INTERLEAVED, pixels.reshape(-1))
 
 
-def _plain_png(data: bytes) -> np.ndarray | None:
-    """Return height x width x 3 pixels, or None if the file is unusual or damaged.
+def _plain_png(data: bytes, colours: tuple[int, ...]) -> np.ndarray | None:
+    """Return height x width x channels values, or None if the file is unusual or damaged.
 
     On small images, kornia-rs is several times faster than Pillow.
     """
     try:
         kind, width, height, depth, colour, _, _, interlaced = _PNG_HEADER.unpack_from(data, 8)
-        if kind != b"IHDR" or depth != 8 or colour not in _PNG_MODES or interlaced:
+        if kind != b"IHDR" or depth != 8 or colour not in colours or interlaced:
             return None
         check_pixels(width, height)
         at = 33  # past the header
@@ -109,32 +189,37 @@ def _plain_png(data: bytes) -> np.ndarray | None:
             if kind in _CHANGES_PIXELS:
                 return None
             at += size + 12
-        pixels = np.asarray(
-            kornia_rs.io.decode_image_png_u8(data, (height, width), _PNG_MODES[colour])
-        )
+        mode = "rgb" if colour == _RGB else "mono"  # which leaves a palette's indexes as they are
+        return np.asarray(kornia_rs.io.decode_image_png_u8(data, (height, width), mode))
     except Exception:  # kornia-rs raises the bare class
         return None
-    return pixels if colour else pixels.repeat(3, axis=2)
 
 
-def upright_jpeg_size(data: bytes) -> tuple[int, int] | None:
-    """Return an upright grey or colour JPEG's height and width, or None if Pillow should judge."""
-    at, frame = 2, None
+def jpeg_header(data: bytes) -> tuple[crops.Size, int] | None:
+    """Return a grey or colour JPEG's size as it is seen, and its orientation.
+
+    None leaves it to Pillow, as when several segments speak of the orientation.
+    """
+    at, frame, turns = 2, None, []
     try:
         while data[at] == 0xFF and data[at + 1] != _START_OF_SCAN:
             marker = data[at + 1]
             end = at + 2 + (data[at + 2] << 8 | data[at + 3])
             if marker in _FRAMES:
                 frame = at + 4
-            elif marker == _APP1 and _may_be_turned(data[at + 4 : end]):
-                return None
+            elif marker == _APP1 and data.startswith(_EXIF, at + 4):
+                turns.append(_orientation_in(data[at + 4 + len(_EXIF) : end]))
+            elif marker == _APP1 and _XMP_TURNS.search(data, at + 4, end):
+                turns += [None] if len(turns) != 1 or turns[0] == _UPRIGHT else []
             at = end
-        if frame is None or data[at] != 0xFF:
+        if frame is None or data[at] != 0xFF or None in turns or len(set(turns)) > 1:
             return None
         bits, height, width, channels = _FRAME.unpack_from(data, frame)
     except (IndexError, KeyError, struct.error):
         return None
-    return (height, width) if bits == 8 and channels in (1, 3) and height and width else None
+    turn = turns[0] if turns and turns[0] else _UPRIGHT
+    size = (width, height) if turn in _TRANSPOSED else (height, width)
+    return (size, turn) if bits == 8 and channels in (1, 3) and height and width else None
 
 
 def decode_jpeg(data: bytes, padded: bool) -> np.ndarray | None:
@@ -145,16 +230,14 @@ def decode_jpeg(data: bytes, padded: bool) -> np.ndarray | None:
         return None
 
 
-def _may_be_turned(segment: bytes) -> bool:
+def _orientation_in(tiff: bytes) -> int | None:
     """Pillow's EXIF reader would take a quarter as long as decoding the image does."""
-    if not segment.startswith(_EXIF):
-        return bool(_XMP_TURNS.search(segment))
-    tiff = segment[len(_EXIF) :]
-    order = {b"II": "<", b"MM": ">"}[tiff[:2]]
+    order = {b"II*\0": "<", b"MM\0*": ">"}[tiff[:4]]
     (directory,) = struct.unpack_from(f"{order}I", tiff, 4)
     (count,) = struct.unpack_from(f"{order}H", tiff, directory)
-    entries = tiff[directory + 2 : directory + 2 + 12 * count]
-    return len(entries) < 12 * count or any(
-        tag == _ORIENTATION and (kind != _SHORT or value > 1)
-        for tag, kind, _, value in struct.iter_unpack(f"{order}HHIH2x", entries)
+    (entries,) = struct.unpack_from(f"{12 * count}s", tiff, directory + 2)
+    found = [e[1:] for e in struct.iter_unpack(f"{order}HHIH2x", entries) if e[0] == _ORIENTATION]
+    (kind, length, value), *others = found or [(_SHORT, 1, _UPRIGHT)]
+    return (
+        max(value, _UPRIGHT) if (kind, length, others) == (_SHORT, 1, []) and value <= 8 else None
     )

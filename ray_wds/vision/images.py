@@ -1,7 +1,8 @@
 """`Images` and `ImageClassification`: the stages from encoded images to normalised batches."""
 
 import copy
-from collections.abc import Callable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -11,12 +12,15 @@ from ray_wds.base.errors import ConfigError, SampleError, unknown
 from ray_wds.base.migrations import upgrade_preset
 from ray_wds.base.permutation import derive
 from ray_wds.base.seeding import preserved_globals, seed_globals
-from ray_wds.base.values import as_optional_count
+from ray_wds.base.values import as_number, as_optional_count, as_switch
 from ray_wds.loader.fields import Fields, FieldsArgument, label_outside, read_label
 from ray_wds.loader.stages import Items, Stages
 from ray_wds.shards.pillow import IMAGE_FORMATS
 from ray_wds.shards.shard import Sample, describe
-from ray_wds.vision.presets import Channels, Prepared, Preset
+from ray_wds.vision.cropper import Cropped, Cropper, Prepared
+from ray_wds.vision.followers import CROP, Followers, Names
+from ray_wds.vision.normalising import Memory, Normaliser, widened
+from ray_wds.vision.view import PRESETS, Channels, views_of
 
 Augment = Callable[[torch.Tensor], torch.Tensor]
 
@@ -34,13 +38,27 @@ class Images(Stages):
 
     Args:
         preset: "imagenet" (random resized crop and flip; resize and centre crop to evaluate),
-            "cifar" (pad, random crop and flip; as is to evaluate) or "plain" (as is).
-        train: Whether to crop at random, and to `augment`.
+            "clip" (open_clip's version of that), "cifar" (pad, random crop and flip; as is to
+            evaluate) or "plain" (as is).
+        train: Whether to crop and flip at random, and to `augment`.
         fields: Maps a field, or a path inside one such as "json.width", to a function of its
-            decoded value, or to None for the value itself. Or just their names.
+            decoded value, or to None for the value itself. Or just their names. "__crop__" gives
+            top, left, height, width, flipped, and the image's own height and width.
         augment: Takes and returns each cropped image as a uint8 3 x H x W tensor, as torchvision's
-            RandAugment does. For it and the functions, the global generators are seeded per sample.
+            RandAugment does; or a list of such. For it and the functions, the global generators
+            are seeded per sample.
         size: The output's side, or (height, width), instead of the preset's.
+        scale, ratio: The least and most of a random crop's share of the area, and of its width
+            over its height, as in RandomResizedCrop. After `batch_by_shape`, ratio 1 is the step's.
+        flip: Whether training mirrors half of the images.
+        interpolation: "bilinear", "bicubic" or "lanczos".
+        crop_share: The part of the shorter side that evaluation's centre crop takes.
+        views: For several crops of one decoding: dicts of the settings from `augment` to here,
+            and a count `n`. "image" and what follows it are then lists, with a batch for each view.
+        masks: Fields that follow the crop with their stored values, as N x H x W.
+        boxes: Fields or paths with rows of left, top, right and bottom in pixels. They follow the
+            crop as a list of K x 4 tensors, clipped to it.
+        paired: Fields of images that are cropped and normalised like the image, but not augmented.
         mean, std: One value or three, on a scale of 0 to 1, instead of the preset's.
         image_field: Where the image is, if not under jpg, jpeg, png or webp.
         white: The value that is white in images of more than 8 bits, such as 4095.
@@ -56,8 +74,17 @@ class Images(Stages):
         train: bool = False,
         *,
         fields: FieldsArgument | None = None,
-        augment: Augment | None = None,
+        augment: Augment | Sequence[Augment] | None = None,
         size: int | Sequence[int] | None = None,
+        scale: Sequence[float] | None = None,
+        ratio: Sequence[float] | None = None,
+        flip: bool | None = None,
+        interpolation: str | None = None,
+        crop_share: float | None = None,
+        views: Sequence[Mapping[str, Any]] | None = None,
+        masks: Names = None,
+        boxes: Names = None,
+        paired: Names = None,
         mean: Channels | None = None,
         std: Channels | None = None,
         image_field: str | Sequence[str] | None = None,
@@ -65,6 +92,7 @@ class Images(Stages):
     ) -> None:
         fields = Fields(fields).functions  # since an iterator serves only once
         self._configure(_arguments_in(locals()))
+        self.__setup.refuse_second_images(besides=self.__setup.image_fields)
 
     def _configure(self, options: dict[str, Any]) -> None:
         self.__options, self.__setup = options, _Setup(**options)
@@ -92,48 +120,57 @@ class Images(Stages):
         vars(self).update(state)
 
     def cache_key(self) -> str:
-        return self.__setup.preset.cache_key()
+        return self.__setup.cropper.cache_key()
 
     def prepare_sample(self, sample: Sample, seed: int) -> Prepared:
         """Only find things. Decoding waits for the batch, into which it can then write."""
         setup = self.__setup
         for field in setup.image_fields:
             if field in sample:
+                if setup.uncropped:
+                    setup.refuse_second_images(besides=[field])
                 return sample, field, setup.extras.read(sample)
         raise _no_image(sample, setup.image_fields)
 
     def collate_batch(self, items: Items) -> Any:
-        images, extras = self.__crop_and_augment(items)
-        return self.__setup.extras.batch(images, extras) if extras else None
+        cropped, extras = self.__crop_and_augment(items)
+        return self.__setup.extras.batch(cropped, extras) if extras else None
 
     def finish_batch(self, batch: Any) -> Any:
-        normalise = self.__setup.preset.normalise
         if isinstance(batch, dict):
-            return batch | {"image": normalise(batch["image"])}
-        return normalise(batch[0]), batch[1]
+            return self.__setup.finish(batch)
+        return self.__setup.finish({"image": batch[0]})["image"], batch[1]
 
     def finish_sample(self, value: Prepared, seed: int) -> Any:
-        images, (extra,) = self.__crop_and_augment(Items([value], [seed]))
-        return self.__setup.extras.single(self.__setup.preset.normalise(images)[0], extra)
-
-    def __crop_and_augment(self, items: Items) -> tuple[torch.Tensor, list[Any]]:
-        """Return the good samples' images, still as bytes, and what goes with each."""
         setup = self.__setup
-        images = torch.from_numpy(setup.preset.crop_all(items, self.decoded_cache))
+        cropped, (extra,) = self.__crop_and_augment(Items([value], [seed]))
+        single = {
+            name: setup.from_views([batch[0] for batch in setup.as_views(value)])
+            for name, value in setup.finish(cropped).items()
+        }
+        return setup.extras.single(single, extra)
+
+    def __crop_and_augment(self, items: Items) -> tuple[dict[str, Any], list[Any]]:
+        """Return the good samples' images as bytes, with their followers, and the rest of each."""
+        setup = self.__setup
+        cropped = setup.cropper.crop_all(items, self.decoded_cache)
         extras = [extra for _, _, extra in items.values]
-        if setup.augment is None and not setup.extras.has_functions:
-            return images, extras
+        if not (extras and setup.runs_user_code):
+            return setup.as_tensors(cropped), extras
+        augmenters = setup.augmenters()
 
         def run_user_code(index: int) -> int:
             seed_globals(derive(items.seeds[index]))  # or `random` could repeat the crop's draws
-            if setup.augment is not None:
-                _augment_in_place(setup.augment, images[index])
+            for number, augment in augmenters:
+                augment(cropped["image"][number][index])
             extras[index] = setup.extras.convert(extras[index])
             return index
 
         with preserved_globals():
             good = items.each(run_user_code)
-        return images if len(good) == len(images) else images[good], [extras[i] for i in good]
+        if len(good) < len(extras):
+            cropped = {name: [_rows(b, good) for b in each] for name, each in cropped.items()}
+        return setup.as_tensors(cropped), [extras[index] for index in good]
 
 
 class ImageClassification(Images):
@@ -158,22 +195,40 @@ class ImageClassification(Images):
         train: bool = False,
         *,
         size: int | Sequence[int] | None = None,
+        scale: Sequence[float] | None = None,
+        ratio: Sequence[float] | None = None,
+        flip: bool | None = None,
+        interpolation: str | None = None,
+        crop_share: float | None = None,
+        views: Sequence[Mapping[str, Any]] | None = None,
         mean: Channels | None = None,
         std: Channels | None = None,
         image_field: str | Sequence[str] | None = None,
         label_field: str = "cls",
         num_classes: int | None = None,
         missing_label: int | None = None,
-        augment: Augment | None = None,
+        augment: Augment | Sequence[Augment] | None = None,
         white: float | None = None,
     ) -> None:
         self._configure(_arguments_in(locals()))
 
 
 def preprocessing_of(transform: Any) -> dict[str, Any] | None:
-    """Return how it resizes, crops and normalises for evaluation, unless it is the user's code."""
-    is_ours = type(transform) in (Images, ImageClassification)
-    return _Setup(**transform.options).preset.preprocessing() if is_ours else None
+    """Describe evaluation to other libraries, unless it is the user's code or has several views.
+
+    `resize` is a shorter side, or both sides.
+    """
+    if type(transform) not in (Images, ImageClassification) or transform.options["views"]:
+        return None
+    setup = _Setup(**transform.options)
+    (view,) = setup.views
+    return {
+        "resize": list(view.resize) if isinstance(view.resize, tuple) else view.resize,
+        "interpolation": view.interpolation.name,
+        "crop": list(view.size) if view.zooms and view.size else None,
+        "mean": setup.normalise.mean,
+        "std": setup.normalise.std,
+    }
 
 
 def _arguments_in(names: dict[str, Any]) -> dict[str, Any]:
@@ -187,49 +242,112 @@ class _Setup:
         self,
         preset: str,
         train: bool,
-        size: int | Sequence[int] | None,
+        views: Any,
         mean: Channels | None,
         std: Channels | None,
         white: float | None,
         image_field: str | Sequence[str] | None,
-        augment: Augment | None,
-        **extras: Any,
+        **options: Any,
     ) -> None:
-        self.preset = Preset(preset, train, size, mean, std, white)
+        self.views = views_of(preset, as_switch("train", train), options, views)
+        self._has_views, usual = views is not None, PRESETS[preset]
+        self.normalise = Normaliser(
+            usual.mean if mean is None else mean, usual.std if std is None else std
+        )
+        self.extras = _AsDict(options) if "fields" in options else _AsPair(options)
+        self._followers = followers = self.extras.followers
+        white = None if white is None else as_number("white", white, positive=True)
+        self.cropper = Cropper(self.views, followers, white)
+        self._memory: dict[tuple[str, int], Memory] = defaultdict(Memory)
+
         names = image_field.split(";") if isinstance(image_field, str) else image_field
-        self.image_fields = tuple(name.lower() for name in names or _IMAGE_FIELDS)
-        if augment is not None and (not callable(augment) or isinstance(augment, type)):
-            raise ConfigError(f"augment must be a callable such as RandAugment(), not {augment!r}.")
-        self.augment = augment if self.preset.train else None
-        self.extras = _AsDict(**extras) if "fields" in extras else _AsPair(**extras)
+        taken = [name.lower() for name in followers.names]
+        usual_fields = [name for name in _IMAGE_FIELDS if name not in taken]
+        self.image_fields = tuple(name.lower() for name in names or usual_fields)
+        is_random = any(view.is_random for view in self.views)
+        self.uncropped = self.extras.images if is_random else []
+        steps = [step for view in self.views for step in view.augment]
+        self.runs_user_code = bool(steps) or self.extras.has_functions
+        if steps:
+            from ray_wds.vision.augment import moving_pixels  # here, and not in each worker
+
+            for name in moving_pixels(steps if followers.masks_boxes_or_pairs else []):
+                raise ConfigError(
+                    f"augment has {name}, which moves pixels, and masks, boxes and paired images "
+                    "follow only the crop and its flip. Keep to transforms of colour."
+                )
+
+    def refuse_second_images(self, besides: Sequence[str]) -> None:
+        for name in self.uncropped:
+            if name.lower() not in besides:
+                raise ConfigError(
+                    f"fields names the image {name}, which would not follow the random crop. "
+                    f"Name it in masks=[{name!r}] or paired=[{name!r}] instead."
+                )
+
+    def augmenters(self) -> list[tuple[int, Callable[[np.ndarray], None]]]:
+        """Return each view's number and function, made anew since transforms can be changed."""
+        augmented = [(number, view) for number, view in enumerate(self.views) if view.augment]
+        if not augmented:
+            return []
+        from ray_wds.vision.augment import augmenter
+
+        return [(number, augmenter(view.augment)) for number, view in augmented]
+
+    def as_tensors(self, cropped: Cropped) -> dict[str, Any]:
+        return {
+            name: self.from_views([b if type(b) is list else torch.from_numpy(b) for b in batches])
+            for name, batches in cropped.items()
+        }
+
+    def finish(self, batch: dict[str, Any]) -> dict[str, Any]:
+        batch, masks = dict(batch), self._followers.masks
+        for name in ("image", *self._followers.paired, *masks):
+            step = widened if name in masks else self.normalise
+            views = enumerate(self.as_views(batch[name]))
+            batch[name] = self.from_views([step(v, self._memory[name, n]) for n, v in views])
+        return batch
+
+    def as_views(self, value: Any) -> list[Any]:
+        return value if self._has_views else [value]
+
+    def from_views(self, values: list[Any]) -> Any:
+        return values if self._has_views else values[0]
 
 
 class _AsDict(Fields):
     """What goes with the image in `Images`."""
 
-    def __init__(self, fields: FieldsArgument | None) -> None:
-        super().__init__(fields)
-        if "image" in self.functions:
-            raise ConfigError("fields must name a sample's fields other than the image: 'image'.")
+    def __init__(self, options: dict[str, Any]) -> None:
+        functions = Fields(options["fields"]).functions
+        has_crop = CROP in functions
+        if functions.pop(CROP, None) is not None:
+            raise ConfigError(f"{CROP} takes no function in fields. Give it None.")
+        super().__init__(functions)
+        self.followers = Followers(options["masks"], options["boxes"], options["paired"], has_crop)
+        names = ["image", *functions, *self.followers.names]
+        for name in (name for name in names if names.count(name) > 1):
+            raise ConfigError(
+                f"{name!r} would be in the batch twice. fields, masks, boxes and paired must name "
+                "different fields of a sample, other than the image."
+            )
+        self.images = [name for name in functions if _is_image(name)]
 
-    def batch(self, images: torch.Tensor, values: list[Any]) -> Any:
-        return {"image": images} | self.collate(values)
+    def batch(self, cropped: dict[str, Any], values: list[Any]) -> Any:
+        return cropped | self.collate(values)
 
-    def single(self, image: torch.Tensor, value: Any) -> Any:
-        return {"image": image} | value
+    def single(self, cropped: dict[str, Any], value: Any) -> Any:
+        return cropped | value
 
 
 class _AsPair:
     """What goes with the image in `ImageClassification`."""
 
-    has_functions = False
-
-    def __init__(
-        self, label_field: str, num_classes: int | None, missing_label: int | None
-    ) -> None:
-        self._field = label_field
-        self._classes = as_optional_count("num_classes", num_classes)
-        self._missing = as_optional_count("missing_label", missing_label, least=-(1 << 63))
+    def __init__(self, options: dict[str, Any]) -> None:
+        self.has_functions, self.followers, self.images = False, Followers(), list[str]()
+        self._field = options["label_field"]
+        self._classes = as_optional_count("num_classes", options["num_classes"])
+        self._missing = as_optional_count("missing_label", options["missing_label"], -(1 << 63))
 
     def read(self, sample: Sample) -> int | None:
         label = read_label(sample, self._field, may_lack=self._missing is not None)
@@ -242,26 +360,23 @@ class _AsPair:
     def convert(self, label: Any) -> Any:
         return label
 
-    def batch(self, images: torch.Tensor, labels: list[Any]) -> Any:
-        return images, torch.from_numpy(np.array(labels, np.int64))
+    def batch(self, cropped: dict[str, Any], labels: list[Any]) -> Any:
+        return cropped["image"], torch.from_numpy(np.array(labels, np.int64))
 
-    def single(self, image: torch.Tensor, label: Any) -> Any:
-        return image, torch.tensor(label)
+    def single(self, cropped: dict[str, Any], label: Any) -> Any:
+        return cropped["image"], torch.tensor(label)
 
 
-def _augment_in_place(augment: Augment, image: torch.Tensor) -> None:
-    result = augment(image)
-    kind = getattr(result, "dtype", type(result).__name__), getattr(result, "shape", ())
-    if kind != (image.dtype, image.shape):
-        raise ConfigError(
-            f"augment must return what it gets, a uint8 tensor of {list(image.shape)}, and "
-            f"not {kind[0]} {list(kind[1])}. The preset crops first, and normalises last."
-        )
-    image.copy_(result)
+def _rows(batch: Any, indexes: list[int]) -> Any:
+    return [batch[index] for index in indexes] if isinstance(batch, list) else batch[indexes]
+
+
+def _is_image(field: str) -> bool:
+    return field.rpartition(".")[2].lower() in IMAGE_FORMATS
 
 
 def _no_image(sample: Sample, fields: tuple[str, ...]) -> SampleError:
-    other = next((field for field in sample if field.rpartition(".")[2] in IMAGE_FORMATS), None)
+    other = next((field for field in sample if _is_image(field)), None)
     advice = "It may be a stray file; if images are under another field, name it with image_field."
     if other:
         advice = f"A key ends at the first dot of a file's name. Set image_field={other!r}."

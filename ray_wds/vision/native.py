@@ -7,6 +7,7 @@ import os
 import struct
 import threading
 import weakref
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -16,9 +17,9 @@ from ray_wds.base.values import meant_switch
 from ray_wds.vision.crops import Crop
 
 PATH = Path(__file__).with_name("libkernel.so")
-_VERSION = 2
+_VERSION = 3
 _PLANE_SLACK = 64
-_SHAPE, _CROP = struct.Struct("3i"), struct.Struct("11i")
+_SHAPE, _CROP, _ADJUSTMENT = map(struct.Struct, ("3i", "12i", "if"))
 _POINTER, _SIZE = ctypes.c_void_p, ctypes.c_size_t
 _BUFFER = [_POINTER, _SIZE]
 _SIGNATURES = {
@@ -27,6 +28,7 @@ _SIGNATURES = {
     "crop_pixels": [_POINTER, *_BUFFER, _POINTER, _POINTER, *_BUFFER],
     "decode_jpeg": [_POINTER, *_BUFFER, _POINTER, *_BUFFER, _POINTER],
     "shift_images": [*_BUFFER, ctypes.c_int32, ctypes.c_int32, *_BUFFER, *_BUFFER],
+    "adjust_colours": [*_BUFFER, *_BUFFER],
     "normalise": [*_BUFFER, _SIZE, _POINTER, _POINTER, *_BUFFER],
 }
 
@@ -88,6 +90,11 @@ class Kernel(threading.local):
         each = shifts.astype(np.int32).tobytes(), len(shifts)
         return self._library.shift_images(*_span(images), *images.shape[2:], *each, *_span(out))
 
+    def adjust_colours(self, image: np.ndarray, steps: Sequence[tuple[int, float]]) -> int:
+        """`steps` are pairs of a kind and a factor."""
+        packed = b"".join([_ADJUSTMENT.pack(*step) for step in steps])
+        return self._library.adjust_colours(*_span(image), packed, len(steps))
+
     def normalise(self, images: np.ndarray, factors: tuple[bytes, bytes], out: np.ndarray) -> int:
         """`factors` are three scales and three shifts, as floats."""
         plane = images.shape[2] * images.shape[3]
@@ -125,7 +132,7 @@ def route() -> Route:
 
 
 def _packed(crop: Crop) -> bytes:
-    return _CROP.pack(*crop.rows, *crop.columns, crop.flip)
+    return _CROP.pack(*crop.rows, *crop.columns, crop.flip, crop.interpolation)
 
 
 def _span(array: np.ndarray) -> tuple[int, int]:

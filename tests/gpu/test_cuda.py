@@ -7,16 +7,18 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.utils._pytree import tree_leaves
 
 from ray_wds import Loader, decode, map_shards, predict, train_loop
 from ray_wds.launch.devices import start_process_group
 from ray_wds.training.group import Group, loaded_once
-from ray_wds.vision import ImageClassification
+from ray_wds.vision import ImageClassification, Images
 from tests.support.processes import on_ranks
 from tests.support.runs import assert_same_weights, checkpoints, load
 from tests.support.shards import write_images, write_shards
 from tests.support.small_runs import AfterStep
 from tests.training.keys import towers, toy
+from tests.vision.test_followers import FOLLOWERS, scenes
 
 pytestmark = [
     pytest.mark.gpu,
@@ -52,6 +54,15 @@ def test_batches_equal_the_cpus_also_from_workers_forked_after_cuda_began(shards
     on_gpu = list(loader(shards, device=GPU, num_workers=num_workers))
     assert {tensor.device for batch in on_gpu for tensor in batch} == {GPU}
     torch.testing.assert_close(on_gpu, list(loader(shards)), check_device=False)
+
+
+def test_views_and_what_follows_them_reach_the_device(tmp_path):
+    source = scenes(tmp_path)
+    followers = FOLLOWERS | {"fields": ["__crop__"], "views": [{"size": 32, "n": 2}, {"size": 16}]}
+    options = {"transform": Images(train=True, **followers), "num_workers": 1}
+    on_gpu, on_cpu = (list(Loader(source, 4, device=d, **options)) for d in (GPU, None))
+    assert {tensor.device for tensor in tree_leaves(on_gpu)} == {GPU}
+    torch.testing.assert_close(on_gpu, on_cpu, check_device=False)
 
 
 def test_a_transfer_is_from_pinned_memory_and_does_not_wait_for_the_running_step(shards):

@@ -37,6 +37,17 @@ static void try_shifting(const uint8_t *input, size_t input_size) {
     }
 }
 
+// Takes the choices for a size and two steps, and the file's first bytes for an image.
+static void try_adjusting(const uint8_t *input, size_t input_size) {
+    if (input[0] <= input_size) {
+        Adjustment steps[] = {{input[1] % 6 - 1, (input[2] - 24) / 32.0f}, {input[3] % 4, 0}};
+        memcpy(&steps[1].factor, input + 4, sizeof(float));
+        uint8_t *image = exact_copy(input, input[0]);
+        adjust_colours(image, input[0], steps, 1 + input[8] % 2);
+        free(image);
+    }
+}
+
 int LLVMFuzzerTestOneInput(const uint8_t *input, size_t input_size) {
     static Workspace *workspace;
     static uint8_t whole[3 * MOST_PIXELS + PLANE_SLACK];
@@ -44,6 +55,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *input, size_t input_size) {
         return 0;
     }
     try_shifting(input, input_size);
+    try_adjusting(input, input_size);
     workspace = workspace ? workspace : workspace_new();
     const uint8_t *jpeg = input + CHOICES;
     size_t jpeg_size = input_size - CHOICES, written = 0;
@@ -51,7 +63,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *input, size_t input_size) {
     Status decoded = decode_jpeg(workspace, jpeg, jpeg_size, &shape, whole, sizeof whole, &written);
 
     Crop crop = {span_within(shape.height, input), span_within(shape.width, input + 7),
-                 input[14] % 2};
+                 input[14] % 2, BILINEAR + input[14] / 2 % 3};
     size_t out_size = 3 * (size_t)crop.rows.kept * crop.columns.kept;
     uint8_t *direct = malloc(out_size), *later = malloc(out_size);
     Status cropped = crop_jpeg(workspace, jpeg, jpeg_size, &crop, direct, out_size);

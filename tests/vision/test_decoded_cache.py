@@ -9,7 +9,7 @@ import torch
 from PIL import Image
 
 from ray_wds import ConfigError, DataSource, Loader
-from ray_wds.vision import ImageClassification, presets
+from ray_wds.vision import ImageClassification, cropper
 from ray_wds.vision.encoded_image import EncodedImage
 from tests.support.jpegs import SAMPLINGS, jpeg_of, picture
 from tests.support.processes import Ranks, on_ranks, wait_until
@@ -40,11 +40,11 @@ def decoded(monkeypatch):
     """List the images that this process decodes."""
     images = []
 
-    def counting(data, found=None, white=None):
-        images.extend([] if found else [data])
-        return EncodedImage(data, found, white)
+    def counting(data, white=None, found=None):
+        images.extend([data] if found is None else [])
+        return EncodedImage(data, white, found)
 
-    monkeypatch.setattr(presets, "EncodedImage", counting)
+    monkeypatch.setattr(cropper, "EncodedImage", counting)
     return images
 
 

@@ -35,7 +35,7 @@ def tokenize(text):
 
 
 @pytest.mark.parametrize("train", [False, True])
-@pytest.mark.parametrize("preset", ["imagenet", "cifar", "plain"])
+@pytest.mark.parametrize("preset", ["imagenet", "clip", "cifar", "plain"])
 def test_the_pixels_are_the_classifiers(shards, either_route, preset, train):
     batch = whole(shards, Images(preset, train, size=24))
     assert list(batch) == ["image"]
@@ -102,7 +102,7 @@ def test_a_failing_function_names_its_sample_or_skips_it(shards):
 @pytest.mark.parametrize(
     ("options", "error", "words"),
     [
-        ({"fields": ["caption"]}, SampleError, "has no field caption. Check that `fields`"),
+        ({"fields": ["caption"]}, SampleError, "has no field caption. Check that the"),
         ({"fields": ["json.height"]}, SampleError, "no key 'height'"),
         ({"fields": {"image": None}}, ConfigError, "other than the image"),
         ({"fields": {"txt": "tokenize"}}, ConfigError, "a function or None"),
@@ -126,5 +126,7 @@ def test_a_pickle_names_only_what_is_public():
 
 def test_a_pickle_in_which_train_is_none_opens(shards):
     transform, sample = Images(size=8), DataSource(shards)[0]
-    (old := Images()).__setstate__({"_arguments": transform.options | {"train": None}})
+    names = ["preset", "fields", "size", "mean", "std", "image_field"]
+    arguments = {name: transform.options[name] for name in names} | {"train": None}
+    (old := Images()).__setstate__({"_arguments": arguments})
     assert torch.equal(old(sample)["image"], transform(sample)["image"])

@@ -11,11 +11,11 @@ import torch
 from PIL import Image
 from torchvision.transforms import functional as F
 
-from ray_wds import Loader, SampleError
-from ray_wds.vision import ImageClassification, crops
+from ray_wds import Loader, SampleError, decode
+from ray_wds.vision import ImageClassification, Images, crops, decode_rgb
 from ray_wds.vision import native as binding
-from ray_wds.vision.crops import Crop, Span
-from ray_wds.vision.encoded_image import decode_jpeg, upright_jpeg_size
+from ray_wds.vision.crops import Crop, Interpolation, Span
+from ray_wds.vision.encoded_image import decode_jpeg, jpeg_header
 from ray_wds.vision.native import Status, route
 from tests.support.jpegs import SAMPLINGS, by_libjpeg, jpeg_of, picture
 from tests.support.shard_cases import encode
@@ -30,7 +30,7 @@ def cropped(kernel, data, crop):
     """Return a crop, which must be the same from the file and from its decoded planes."""
     direct, later = np.empty((2, 3, crop.rows.kept, crop.columns.kept), np.uint8)
     assert kernel.crop_jpeg(data, crop, direct) == Status.OK
-    status, pixels = kernel.decode_jpeg(data, *upright_jpeg_size(data))
+    status, pixels = kernel.decode_jpeg(data, *jpeg_header(data)[0])
     assert status == kernel.crop_pixels(pixels, crop, later) == Status.OK
     assert np.array_equal(direct, later)
     return direct
@@ -75,19 +75,43 @@ def test_every_colour_converts_as_in_libjpeg(kernel):
     assert_exact(kernel, encode(image, quality=100, subsampling=0), boxes=0)
 
 
+def random_crop(image, size, seed):
+    box = crops.random_box(*image, random.Random(seed))
+    return Crop.of_box(box, size)._replace(flip=seed % 2)
+
+
 @pytest.mark.parametrize("sampling", SAMPLINGS)
 @pytest.mark.parametrize("shape", [(375, 500), (40, 33), (1300, 900)])
 def test_crops_agree_with_the_libraries(kernel, sampling, shape):
     data = jpeg_of(picture(*shape), sampling)
     whole, image = by_libjpeg(data).transpose(1, 2, 0), open_image(data)
     for seed, size in enumerate([(224, 224), (224, 224), (17, 301), (31, 33), (600, 520)]):
-        crop = crops.random_resized(shape, size, seed)
-        for each in (crops.zoomed_centre(shape, size), crop):
+        crop = random_crop(shape, size, seed)
+        for each in (crops.zoomed_centre(shape, size, max(size) * 8 // 7), crop):
             ours = cropped(kernel, data, each).astype(int)
             assert np.abs(ours - crops.apply(each, whole).transpose(2, 0, 1)).max() <= 1
         box = crop.rows.start, crop.columns.start, crop.rows.length, crop.columns.length
         theirs = F.pil_to_tensor(F.resized_crop(image, *box, size)).numpy()
         assert np.abs(ours - (theirs[..., ::-1] if crop.flip else theirs)).mean() < 0.5
+
+
+@pytest.mark.parametrize("kind", Interpolation)
+@pytest.mark.parametrize("side", [1, 2, 3, 7, 50])
+def test_a_filter_overshoots_at_an_edge_as_pillows_does(kernel, kind, side):
+    stripes = np.random.default_rng(side).integers(2, size=(1, side), dtype=np.uint8) * 255
+    for pixels in stripes.repeat(8, 0), stripes.T.repeat(8, 1):
+        data = encode(Image.fromarray(pixels), quality=100)
+        for size in (9, 13), (200, 200), pixels.shape:
+            ours = cropped(
+                kernel, data, crops.whole(pixels.shape, size)._replace(interpolation=kind)
+            )
+            theirs = open_image(data).resize(size[::-1], Image.Resampling[kind.name.upper()])
+            assert np.abs(ours[0] - np.array(theirs, int)[..., 0]).max() <= 1
+
+
+def test_fill_bytes_before_a_marker_are_passed_over(kernel):
+    data = jpeg_of(picture(40, 56), "420", restart_marker_rows=1)
+    assert_exact(kernel, data[:-2].replace(b"\xff\xd0", b"\xff\xff\xd0") + b"\xff\xff" + data[-2:])
 
 
 def with_orientation(value, in_xmp):
@@ -98,21 +122,34 @@ def with_orientation(value, in_xmp):
     return data[:2] + b"\xff\xe1" + (len(segment) + 2).to_bytes(2) + segment + data[2:]
 
 
-def test_an_orientation_that_turns_nothing_keeps_the_quick_route():
-    for in_xmp in (False, True):
-        assert upright_jpeg_size(with_orientation(1, in_xmp)) == (40, 56)
-        assert upright_jpeg_size(with_orientation(6, in_xmp)) is None
+def test_only_an_orientation_in_xmp_is_left_to_pillow():
+    assert [jpeg_header(with_orientation(1, in_xmp)) for in_xmp in (0, 1)] == [((40, 56), 1)] * 2
+    assert [jpeg_header(with_orientation(6, in_xmp)) for in_xmp in (0, 1)] == [((56, 40), 6), None]
+
+
+@pytest.mark.parametrize("orientation", range(10))
+def test_a_turned_jpeg_is_cropped_as_it_is_seen(either_route, tmp_path, orientation):
+    data = with_orientation(orientation, False)
+    seen = decode({"jpg": data})["jpg"]
+    assert np.array_equal(decode_rgb(data), seen)
+    turned = write_shards(tmp_path / "a", [8], lambda _: {"jpg": data})
+    upright = write_shards(tmp_path / "b", [8], lambda _: {"png": encode(seen, "PNG")})
+    for train, cache in itertools.product((True, False), (None, "10MB", "10MB")):
+        transform = Images(train=train, size=(21, 30), mean=0, std=1 / 255, fields=["__crop__"])
+        (ours,) = Loader(turned, 8, transform=transform, decoded_cache=cache)
+        torch.testing.assert_close(
+            [ours], list(Loader(upright, 8, transform=transform)), rtol=0, atol=1.01
+        )
 
 
 def unusual_files():
     pixels = picture(40, 56)
-    plain, image = jpeg_of(pixels, "420"), Image.fromarray(pixels)
+    image = Image.fromarray(pixels)
     yield jpeg_of(pixels, "420", progressive=True)
     yield jpeg_of(pixels, "411")
     yield jpeg_of(pixels[:, :3], "420")
     yield encode(image.convert("CMYK"))
     yield encode(image, qtables=[[300] * 64] * 2)
-    yield plain[:-2] + b"\xff" + plain[-2:]
 
 
 def test_unusual_files_go_to_the_libraries(kernel, use_route):
@@ -121,7 +158,7 @@ def test_unusual_files_go_to_the_libraries(kernel, use_route):
     assert all(kernel.crop_jpeg(data, crop, out) == Status.UNSUPPORTED for data in unusual_files())
     for with_kernel in (True, False):
         use_route(with_kernel)
-        odd = [*unusual_files(), with_orientation(6, False)]
+        odd = [*unusual_files(), with_orientation(6, True)]
         results.append([preset({"jpg": data, "cls": b"0"})[0] for data in odd])
     torch.testing.assert_close(*results, rtol=0, atol=0)
 
@@ -135,7 +172,7 @@ def test_damage_is_handed_over_or_decoded_as_libjpeg_would(kernel, options):
     for _ in range(3000):
         damaged = bytearray(data)
         damaged[rng.randrange(len(data))] ^= 1 << rng.randrange(8)
-        if upright_jpeg_size(bytes(damaged)) != (40, 56):
+        if jpeg_header(bytes(damaged)) != ((40, 56), 1):
             continue
         if kernel.crop_jpeg(bytes(damaged), crop, out) == Status.OK:
             taken += 1
@@ -152,6 +189,10 @@ def test_each_length_and_bound_is_checked(kernel):
     for change in changes:
         for crop in (Crop(whole._replace(**change), whole), Crop(whole, whole._replace(**change))):
             assert kernel.crop_jpeg(data, crop, out) == Status.BAD_ARGUMENT
+    for kind in 0, 4:
+        assert kernel.crop_jpeg(data, Crop(whole, whole, False, kind), out) == Status.BAD_ARGUMENT
+    for step in (4, 1), (0, -1), (1, 8), (2, float("nan")), (3, 0.6):
+        assert kernel.adjust_colours(out, [step]) == Status.BAD_ARGUMENT
     crop = Crop(whole, whole)
     assert kernel.crop_jpeg(data, crop, out[:2]) == Status.BAD_ARGUMENT
     for change in ({"data": pixels.data[:-1]}, {"layout": 9}, {"layout": 1}, {"height": 17}):
@@ -183,9 +224,7 @@ def test_every_padded_crop_equals_numpys(kernel, size):
 
 
 def test_threads_do_not_share_their_memory(kernel):
-    cases = [
-        (data, crops.random_resized((427, 640), (99, 99), n)) for n in range(40) for data in PHOTOS
-    ]
+    cases = [(data, random_crop((427, 640), (99, 99), n)) for n in range(40) for data in PHOTOS]
     with ThreadPoolExecutor(4) as pool:
         together = list(pool.map(lambda case: cropped(kernel, *case), cases))
     assert np.array_equal(together, [cropped(kernel, *case) for case in cases])

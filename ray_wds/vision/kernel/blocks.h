@@ -54,8 +54,7 @@ INLINE Symbol next_symbol(Bits *bits, const HuffmanTable *table) {
 }
 
 // Consumes a symbol and returns its value. A table gives the sign, which would be a poor branch.
-INLINE int16_t take_value(Bits *bits, Symbol symbol, const Decoder *decoder) {
-    unsigned mask = mask_of(symbol);
+INLINE int16_t take_value(Bits *bits, Symbol symbol, unsigned mask, const Decoder *decoder) {
     unsigned raw = (bits->window >> (-symbol % WINDOW_BITS)) & mask;
     consume(bits, symbol);
     return decoder->values[mask + raw];
@@ -63,15 +62,24 @@ INLINE int16_t take_value(Bits *bits, Symbol symbol, const Decoder *decoder) {
 
 INLINE void read_dc(Bits *bits, const Decoder *decoder, const Component *component, int16_t *dc) {
     refill(bits);
-    *dc = (int16_t)(*dc + take_value(bits, next_symbol(bits, component->dc), decoder));
+    Symbol symbol = next_symbol(bits, component->dc);
+    *dc = (int16_t)(*dc + take_value(bits, symbol, mask_of(symbol), decoder));
 }
 
 // Returns the coefficient's index. The end of a block puts a zero in the last, as yet empty, place.
 INLINE unsigned read_ac(Bits *bits, const Decoder *decoder, const HuffmanTable *table,
                         unsigned index, int16_t *block) {
-    Symbol symbol = next_symbol(bits, table);
+    Lead lead = table->leads[peek(bits)];
+    Symbol symbol = table->steps[peek(bits)];
+    unsigned mask = lead & 0xFFFF, lead_index = index + ((lead >> 16) & 0xFF);
+    if (RARELY(lead_index >= LAST_COEFFICIENT)) { // the block may end with the lead
+        symbol = next_symbol(bits, table);
+        mask = mask_of(symbol);
+    } else {
+        block[decoder->places[lead_index]] = (int16_t)((int32_t)lead >> 24);
+    }
     index += advance_of(symbol);
-    block[decoder->places[index]] = take_value(bits, symbol, decoder);
+    block[decoder->places[index]] = take_value(bits, symbol, mask, decoder);
     return index;
 }
 

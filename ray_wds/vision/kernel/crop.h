@@ -5,16 +5,17 @@
 #include "common.h"
 
 enum {
-    // A pass may lose 1/256 of a level for each tap. More are needed only to shrink 48 times.
+    // Each tap may be off by 1/256 of a level. More are needed only to shrink 16 to 48 times.
     MOST_TAPS = 96,
+    WEIGHT_BITS = 14, // after the point, since a weight may be negative or above 1
 };
 
-// The weights of an antialiased bilinear resize along one axis.
+// The weights of an antialiased resize along one axis.
 typedef struct {
     int taps;                // for each pixel that is kept
     int begin, end;          // the image's pixels that any of them draws on
     const int32_t *firsts;   // each one's first tap
-    const uint32_t *weights; // out of 65,536, in both halves
+    const uint32_t *weights; // the same in both halves
     Buffer memory;
 } Filter;
 
@@ -23,7 +24,7 @@ typedef struct {
     Buffer converted, colour, strip, transposed, resized;
 } Resizer;
 
-Status make_filter(Filter *filter, Span span);
+Status make_filter(Filter *filter, Span span, Interpolation kind);
 
 // Returns the pixels that the filters need, from an even column on.
 Box box_drawn_on(const Resizer *resizer);

@@ -30,8 +30,23 @@ INLINE unsigned length_of(Symbol symbol) { return symbol & 0x3F; }
 INLINE unsigned advance_of(Symbol symbol) { return (symbol >> 8) & 0xFF; }
 INLINE unsigned mask_of(Symbol symbol) { return symbol >> 16; }
 
+// Returns the number that a value's bits stand for (figure F.12).
+INLINE int value_of(int mask, int raw) { return 2 * raw > mask ? raw : raw - mask; }
+
+// The coefficient that comes before a symbol in the same peek: bits 0-15 are the mask of the
+// symbol's value, 16-23 the lead's advance, and 24-31 its value. Where none comes, it is a zero in
+// the next place, which the symbol may overwrite.
+typedef uint32_t Lead;
+
+INLINE Lead lead_of(int mask, int value, int advance) {
+    return (Lead)mask | (Lead)advance << 16 | (Lead)value << 24;
+}
+
 typedef struct {
     Symbol by_peek[1 << PEEK_BITS];
+    // The length and advance of a lead and its symbol together, for blocks that are read.
+    uint16_t steps[1 << PEEK_BITS];
+    Lead leads[1 << PEEK_BITS];
     // The length and advance of all the codes in a peek together, for blocks that are skipped.
     uint16_t hops[1 << PEEK_BITS];
     // Longer codes are found by their length, as in F.2.2.3.

@@ -58,11 +58,12 @@ static Status make_filters(Resizer *resizer, Shape shape, const Crop *crop, size
         !lies_within(columns.start, columns.length, shape.width) ||
         !lies_within(rows.first_kept, rows.kept, rows.zoomed) ||
         !lies_within(columns.first_kept, columns.kept, columns.zoomed) ||
+        crop->interpolation < BILINEAR || crop->interpolation > LANCZOS ||
         out_size != (size_t)CHANNELS * rows.kept * columns.kept) {
         return BAD_ARGUMENT;
     }
-    TRY(make_filter(&resizer->rows, rows));
-    return make_filter(&resizer->columns, columns);
+    TRY(make_filter(&resizer->rows, rows, crop->interpolation));
+    return make_filter(&resizer->columns, columns, crop->interpolation);
 }
 
 // Describes a whole image whose planes follow each other, and returns the bytes that it needs.

@@ -1,4 +1,4 @@
-// Resizes in strips of 16 rows, whose values have eight bits after the point.
+// Resizes in strips of 16 rows, whose values are less 128 and have eight bits after the point.
 //
 // Rows are blended a vector at a time. The strip is then transposed, so that a column is a vector
 // and can be blended in the same way, and transposed back. The image's rows become RGB only as they
@@ -6,7 +6,11 @@
 
 #include "crop.h"
 
-enum { STRIP_ROWS = VECTOR_WORDS, FRACTION_BITS = 8, HALF_A_LEVEL = 1 << (FRACTION_BITS - 1) };
+// A product has a bit less after the point, which leaves room for a filter's overshoot.
+enum { STRIP_ROWS = VECTOR_WORDS, PRODUCT_BITS = 8 + WEIGHT_BITS - 15 };
+
+// Turns bytes into signed ones that are less 128, and back.
+INLINE Vector recentred(Vector bytes) { return _mm256_xor_si256(bytes, _mm256_set1_epi8(-128)); }
 
 typedef struct {
     Resizer *resizer;
@@ -34,21 +38,22 @@ static void convert_up_to(Source *source, int first, int end) {
     source->next_row = max(source->next_row, end);
 }
 
-// Each product is rounded down, so a sum begins with half a unit for each.
 INLINE void blend_rows(const uint8_t *const *rows, const uint32_t *weights, int width,
                        uint16_t *restrict out, int taps) {
     const Vector zero = _mm256_setzero_si256();
     for (int x = 0; x < width; x += VECTOR_BYTES) {
-        Vector low = words(taps / 2), high = low;
+        Vector low = zero, high = zero;
         UNROLLED for (int tap = 0; tap < taps; tap++) {
-            Vector bytes = load(rows[tap] + x), weight = _mm256_set1_epi32((int)weights[tap]);
-            Vector low_part = _mm256_mulhi_epu16(_mm256_unpacklo_epi8(zero, bytes), weight);
-            Vector high_part = _mm256_mulhi_epu16(_mm256_unpackhi_epi8(zero, bytes), weight);
+            Vector bytes = recentred(load(rows[tap] + x));
+            Vector weight = _mm256_set1_epi32((int)weights[tap]);
+            Vector low_part = _mm256_mulhrs_epi16(_mm256_unpacklo_epi8(zero, bytes), weight);
+            Vector high_part = _mm256_mulhrs_epi16(_mm256_unpackhi_epi8(zero, bytes), weight);
             low = _mm256_add_epi16(low, low_part);
             high = _mm256_add_epi16(high, high_part);
         }
-        store(out + x, low); // pixels 0-7 and 16-23; `transpose_strip` puts them in order
-        store(out + x + VECTOR_WORDS, high);
+        // The doubling saturates. `low` is pixels 0-7 and 16-23, which `transpose_strip` sorts.
+        store(out + x, _mm256_adds_epi16(low, low));
+        store(out + x + VECTOR_WORDS, _mm256_adds_epi16(high, high));
     }
 }
 
@@ -59,13 +64,13 @@ INLINE void blend_columns(const uint16_t *columns, const Filter *filter, int lef
     const uint32_t *weights = filter->weights;
     for (int x = 0; x < width; x++, weights += taps) {
         const uint16_t *column = columns + (firsts[x] - left) * STRIP_ROWS;
-        Vector sum = words(taps / 2 + HALF_A_LEVEL);
+        Vector sum = words(1 << (PRODUCT_BITS - 1));
         UNROLLED for (int tap = 0; tap < taps; tap++) {
             Vector weight = _mm256_set1_epi32((int)weights[tap]);
             sum =
-                _mm256_add_epi16(sum, _mm256_mulhi_epu16(load(column + tap * STRIP_ROWS), weight));
+                _mm256_add_epi16(sum, _mm256_mulhrs_epi16(load(column + tap * STRIP_ROWS), weight));
         }
-        store(out + (flip ? width - 1 - x : x) * STRIP_ROWS, _mm256_srli_epi16(sum, FRACTION_BITS));
+        store(out + (flip ? width - 1 - x : x) * STRIP_ROWS, _mm256_srai_epi16(sum, PRODUCT_BITS));
     }
 }
 
@@ -137,7 +142,7 @@ INLINE void write_tile(const uint16_t *columns, uint8_t *out, size_t stride) {
     transpose_halves(left);
     transpose_halves(right);
     UNROLLED for (int y = 0; y < 8; y++) {
-        Vector rows = _mm256_packus_epi16(left[y], right[y]);
+        Vector rows = recentred(_mm256_packs_epi16(left[y], right[y]));
         store_halves(out + y * stride, out + (y + 8) * stride, rows);
     }
 }

@@ -5,6 +5,7 @@
 
 enum {
     STUFFED = 0x00,
+    FILL = 0xFF,
     FIRST_RESTART = 0xD0,
     RESTART_MARKERS = 8,
     END_OF_IMAGE = 0xD9,
@@ -34,8 +35,8 @@ typedef struct {
 
 void prepare_decoder(Decoder *decoder) {
     for (int mask = 1; mask < 1 << LONGEST_VALUE; mask = 2 * mask + 1) {
-        for (int raw = 0; raw <= mask; raw++) { // figure F.12
-            decoder->values[mask + raw] = (int16_t)(2 * raw > mask ? raw : raw - mask);
+        for (int raw = 0; raw <= mask; raw++) {
+            decoder->values[mask + raw] = (int16_t)value_of(mask, raw);
         }
     }
     for (size_t index = 0; index < sizeof decoder->places; index++) {
@@ -76,6 +77,8 @@ static Status unstuff(const Jpeg *jpeg, uint8_t *data, size_t *starts, int inter
         bool is_last = interval + 1 == intervals;
         if (marker == STUFFED) {
             data[written++] = 0xFF;
+        } else if (marker == FILL) { // which some cameras put before a marker
+            read--;
         } else if (marker ==
                    (is_last ? END_OF_IMAGE : FIRST_RESTART + interval % RESTART_MARKERS)) {
             starts[++interval] = written;

@@ -14,7 +14,7 @@ from torch.utils.data import default_collate
 from torchvision.transforms import v2
 
 from ray_wds import ConfigError, Loader, SampleError
-from ray_wds.vision import ImageClassification
+from ray_wds.vision import ImageClassification, Images
 from ray_wds.vision.encoded_image import EncodedImage
 from tests.support.shards import flat, write_shards
 from tests.training.keys.toy import EPOCH, by_hand, collated, in_batches, numbered, pair, unreadable
@@ -211,7 +211,9 @@ def inverted(image):
 
 
 @pytest.mark.keys("augment")
-@pytest.mark.parametrize("augment", [inverted, f"{__name__}:inverted"])
+@pytest.mark.parametrize(
+    "augment", [inverted, f"{__name__}:inverted", [inverted, f"{__name__}:inverted", inverted]]
+)
 def test_augment_is_for_training_alone(train, pictures, augment):
     assert_given(train(**pictures, augment=augment), -normalised(PHOTOS), normalised(PHOTOS))
 
@@ -225,11 +227,43 @@ def test_augment_takes_a_policys_name_and_refuses_what_it_cannot_reach(train, pi
         train(augment="randaugment", name="own")
 
 
+@pytest.mark.keys("preset", "transform_args")
+def test_transform_args_set_the_presets_crop(train, pictures):
+    crop = {"scale": [0.5, 0.6], "ratio": [1, 1], "flip": True, "interpolation": "lanczos"}
+    preset = ImageClassification("clip", size=6, crop_share=0.5, **crop)
+    keys = {"preset": "clip", "image_size": 6, "transform_args": crop | {"crop_share": 0.5}}
+    expected = [images_of(pictures["train_shards"], preset.with_options(train=t)) for t in (1, 0)]
+    assert_given(train(**pictures | keys), *expected)
+
+
+@pytest.mark.keys("transform_args")
+def test_views_and_followers_come_from_plain_values(train, pictures):
+    batches = []
+
+    def compute_loss(model, batch):
+        batches.append(batch)
+        return sum(weight.sum() for weight in model.parameters())
+
+    views = [{"size": 4, "augment": [f"{__name__}:inverted"]}, {"size": 2, "n": 2}]
+    arguments = {"views": views, "paired": ["sketch.png"], "mean": 0.5, "std": 0.5}
+    keys = pictures | {"transform": "ray_wds.vision:Images", "compute_loss": compute_loss}
+    keys.pop("preset")
+    train(**keys, transform_args=arguments | {"train": True})
+    plain = Images(**arguments | {"views": [{"size": 4}, views[1]]})
+    for batch, is_training in (batches[0], True), (batches[-2], False):
+        transform = plain.with_options(train=is_training)
+        expected = next(iter(Loader(pictures["train_shards"], 4, transform=transform)))
+        expected["image"][0] *= -1 if is_training else 1
+        torch.testing.assert_close(batch, expected)
+    with pytest.raises(ConfigError, match="augment needs a transform that was made with train="):
+        train(**keys, transform_args=arguments, name="other")
+
+
 @pytest.mark.keys("decoded_cache")
 def test_decoded_cache_spares_a_later_run_its_decoding(train, pictures, tmp_path):
     keys = pictures | {"decoded_cache": "1MB", "cache_dir": tmp_path / "cache"}
     train(**keys)
-    with mock.patch("ray_wds.vision.presets.EncodedImage", wraps=EncodedImage) as decode:
+    with mock.patch("ray_wds.vision.cropper.EncodedImage", wraps=EncodedImage) as decode:
         assert_given(train(**keys, name="second"), normalised(PHOTOS), normalised(PHOTOS))
     assert decode.call_count == 4  # the example batch that a run begins with
     with pytest.raises(ConfigError, match="decoded_cache needs a transform"):
