@@ -22,6 +22,7 @@ import pyarrow.parquet as pq
 import pytest
 import torch
 from PIL import Image
+from ruamel.yaml import YAML
 from torch import nn
 
 import ray_wds
@@ -273,6 +274,8 @@ def test_images():
     assert [crop.shape[2] for crop in left["crops"]] == [224] * 2 + [96] * 8
     assert (left["scene"]["mask.png"] == 5).all() and left["scene"]["__crop__"].shape == (2, 7)
     assert left["patches"].shape == (5, 3, 24, 24)
+    configured = ray_wds.vision.Images(**YAML().load(Path("masks.yaml"))["transform_args"])
+    assert Loader("data/scenes", 2, transform=configured).peek()["mask.png"].shape == (2, 224, 224)
     batch = left["batch"]
     assert (batch["image"].shape, batch["txt"]) == ((5, 3, 224, 224), ["a cat"] * 5)
     assert sorted(batch["__key__"]) == list("01234")
