@@ -28,13 +28,14 @@ def augmenter(transforms: Sequence[Step]) -> Callable[[np.ndarray], None]:
 
     def augment(planes: np.ndarray) -> None:
         result = image = torch.from_numpy(planes)
+        # A forked worker would wait for its parent's threads, also to end them if set to 1.
         threads = cv2.getNumThreads()
-        cv2.setNumThreads(0)  # a forked worker would wait for its parent's threads
+        cv2.setNumThreads(0)
         try:
             for step in steps:
                 result = step(result)
         finally:
-            cv2.setNumThreads(threads)
+            cv2.setNumThreads(threads if threads > 1 else 0)
         if result is image:
             return
         kind = getattr(result, "dtype", type(result).__name__), getattr(result, "shape", ())

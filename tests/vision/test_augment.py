@@ -145,8 +145,9 @@ def test_opencvs_threads_stay_the_users_and_hang_no_worker(shards):
         cv2.setNumThreads(4)
         cv2.GaussianBlur(np.zeros((2000, 2000, 3), np.uint8), (9, 9), 2)
         transform = Images(train=True, size=600, augment=[v2.RandAugment(), v2.GaussianBlur(9)])
-        for workers in 0, 2:
+        for workers, threads in (0, 4), (2, 4), (2, 0):
+            cv2.setNumThreads(threads)
             loader = Loader(sys.argv[1], 8, transform=transform, num_workers=workers)
             print(len(list(loader)), cv2.getNumThreads())
     """
-    assert python("-c", program, shards).stdout.split() == ["8", "4"] * 2
+    assert python("-c", program, shards).stdout.split() == list("848481")

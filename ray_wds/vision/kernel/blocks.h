@@ -71,15 +71,17 @@ INLINE unsigned read_ac(Bits *bits, const Decoder *decoder, const HuffmanTable *
                         unsigned index, int16_t *block) {
     Lead lead = table->leads[peek(bits)];
     Symbol symbol = table->steps[peek(bits)];
-    unsigned mask = lead & 0xFFFF, lead_index = index + ((lead >> 16) & 0xFF);
+    unsigned lead_index = index + ((lead >> 16) & 0xFF);
     if (RARELY(lead_index >= LAST_COEFFICIENT)) { // the block may end with the lead
         symbol = next_symbol(bits, table);
-        mask = mask_of(symbol);
-    } else {
-        block[decoder->places[lead_index]] = (int16_t)((int32_t)lead >> 24);
+        index += advance_of(symbol);
+        block[decoder->places[index]] = take_value(bits, symbol, mask_of(symbol), decoder);
+        return index;
     }
+    int16_t value = take_value(bits, symbol, lead & 0xFFFF, decoder);
     index += advance_of(symbol);
-    block[decoder->places[index]] = take_value(bits, symbol, mask, decoder);
+    block[decoder->places[lead_index]] = (int16_t)((int32_t)lead >> 24);
+    block[decoder->places[index]] = value;
     return index;
 }
 
