@@ -27,6 +27,7 @@ MAX_IMAGE_PIXELS = 150_000_000
 _FORMATS = tuple(dict.fromkeys(IMAGE_FORMATS.values()))  # to try on a file's content, in turn
 _SUBFILE, _BITS, _ORIENTATION, _PLANES, _SAMPLE_FORMAT = 254, 258, 274, 284, 339  # TIFF tags
 _NEARLY_BLACK, _DIM = 16, 64  # of 255. 12 and 14 bits that are stored in 16 end at these.
+_WIDTH, _HEIGHT = 256, 257
 _OTHER_BYTE_ORDER = {"B": "L", "L": "B", "N": "B" if sys.byteorder == "little" else "L"}
 _OWN_TRANSFORM = "A transform of your own can read its bytes with imagecodecs or tifffile"
 
@@ -49,9 +50,11 @@ def upright_size(data: bytes) -> tuple[int, int]:
     with _naming_the_cause(data):
         image, is_turned = _open(data), False
     with contextlib.suppress(Exception):  # as in `_upright`
-        # PNG's own getexif would decode the pixels, and TIFF's size is upright already.
-        is_turned = image.format != "TIFF" and Image.Image.getexif(image).get(_ORIENTATION, 1) > 4
-    return image.size if is_turned else image.size[::-1]
+        # PNG's own getexif would decode the pixels.
+        is_turned = Image.Image.getexif(image).get(_ORIENTATION, 1) > 4
+    # Pillow turns a TIFF's size by itself, but only from version 11 on.
+    size = (_tag(image, _WIDTH), _tag(image, _HEIGHT)) if image.format == "TIFF" else image.size
+    return size if is_turned else size[::-1]
 
 
 def open_rgb(data: bytes, white: float | None = None) -> Image.Image:

@@ -17,10 +17,10 @@ from ray_wds.loader.options import LoaderOptions
 from ray_wds.loader.stages import Stages, Transform, cache_key_of
 from ray_wds.shards.shard import Sample
 from ray_wds.training.losses import IGNORED_LABEL
-from ray_wds.training.named import load, resolve, takes, with_keywords
+from ray_wds.training.named import load, named_parameters, resolve, takes, with_keywords
 from ray_wds.training.objective import is_pair
 from ray_wds.training.train_config import TrainConfig, takes_pairs
-from ray_wds.vision import ImageClassification
+from ray_wds.vision import ImageClassification, Images
 
 Normalising = Mapping[str, Any]  # the `mean` and `std` that a run's first weights declare, if any
 
@@ -62,7 +62,7 @@ def unchecked_transform(config: TrainConfig, train: bool, normalising: Normalisi
         keywords |= _named_functions(keywords, train)
         if isinstance(transform, type):
             given = {name: keywords.pop(name) for name in list(keywords) if takes(transform, name)}
-            transform = transform(**given)
+            transform = transform(**_arguments_from(config, train, transform, given))
         options = transform.options
         for name in keywords.keys() - options.keys() if takes_all_keywords else ():
             raise unknown("entry of transform_args", name, options)
@@ -73,6 +73,22 @@ def unchecked_transform(config: TrainConfig, train: bool, normalising: Normalisi
     if not takes_all_keywords:
         keywords = {name: value for name, value in keywords.items() if takes(transform, name)}
     return with_keywords("transform_args", transform, keywords)
+
+
+def _arguments_from(
+    config: TrainConfig, train: bool, kind: type, given: dict[str, Any]
+) -> dict[str, Any]:
+    """Return the arguments of a transform that the config names by its class."""
+    usual: dict[str, Any] = {"train": train}
+    if issubclass(kind, Images) and config.preset != "imagenet":
+        usual["preset"] = config.preset
+        if train and given.get("preset", config.preset) != config.preset:
+            raise _both_given("preset", config.preset, given["preset"])
+    return {name: each for name, each in usual.items() if name in named_parameters(kind)} | given
+
+
+def _both_given(key: str, given: Any, its: Any) -> ConfigError:
+    return ConfigError(f"{key} is {given!r}, but the transform's is {its!r}. Keep one.")
 
 
 def _options_from(
@@ -86,8 +102,8 @@ def _options_from(
             continue
         if np.array_equal(its, unset):
             changes[name] = given
-        elif train and not np.array_equal(given, its):
-            raise ConfigError(f"{key} is {given!r}, but the transform's is {its!r}. Keep one.")
+        elif (train or config.val_transform is None) and not np.array_equal(given, its):
+            raise _both_given(key, given, its)
     if not train:
         changes |= {"train": False, "augment": None}
     elif config.augment is not None:
@@ -96,6 +112,8 @@ def _options_from(
                 "augment is a step of the preset, so it does not go with a transform of your own. "
                 "Call it there, or use ray_wds.vision.Images as the transform."
             )
+        if options["augment"] is not None:
+            raise _both_given("augment", config.augment, options["augment"])
         changes["augment"] = _augment(config.augment)
     if train and not options.get("train", True):
         for settings in (options | changes, *(options.get("views") or ())):

@@ -54,10 +54,12 @@ def moving_pixels(transforms: Sequence[Any]) -> Iterator[str]:
     for transform in transforms:
         is_list = isinstance(transform, torch.nn.Sequential)
         yield from moving_pixels(transform if is_list else getattr(transform, "transforms", []))
-        for kind in type(transform).__mro__:
-            home = getattr(getattr(v2, kind.__name__, None), "__module__", "")
-            if home.endswith(("._geometry", "._auto_augment")):
-                yield kind.__name__
+        for kind in (transform, *type(transform).__mro__):
+            name = getattr(kind, "__name__", "")  # by which v2 has the older version's too
+            home = getattr(getattr(v2, name, getattr(v2.functional, name, None)), "__module__", "")
+            is_theirs = str(getattr(kind, "__module__", "")).startswith("torchvision.")
+            if is_theirs and home.endswith(("._geometry", "._auto_augment")):
+                yield name
 
 
 def _jitter(image: np.ndarray, jitter: Any) -> None:

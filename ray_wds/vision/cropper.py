@@ -37,9 +37,9 @@ class Cropper:
 
     def cache_key(self) -> str:
         view = self._view
-        kept = (view.resize, view.size, view.interpolation.name) if self._keeps_crops else "whole"
+        crop = view.resize, view.size, view.share_of_shape, view.interpolation.name
         makers = _RULES, route().kernel is not None, PIL.__version__, torch.__version__
-        return f"{kept} {self._white} {makers}"
+        return f"{crop if self._keeps_crops else 'whole'} {self._white} {makers}"
 
     def crop_all(self, items: Items, cache: ArrayCache) -> Cropped:
         """Decode and crop `Prepared` samples. If all are bad, the result is empty."""

@@ -110,9 +110,9 @@ def whole(image: Size, size: Size) -> Crop:
     return Crop.of_box((0, 0, *image), size)
 
 
-def centre(image: Size, size: Size) -> Crop:
-    """Resize the largest middle part that has the aspect ratio of `size`."""
-    scale = min(side / wanted for side, wanted in zip(image, size, strict=True))
+def centre(image: Size, size: Size, share: float) -> Crop:
+    """Resize a `share` of the sides of the largest middle part with the aspect ratio of `size`."""
+    scale = share * min(side / wanted for side, wanted in zip(image, size, strict=True))
     rows, columns = (max(1, round(wanted * scale)) for wanted in size)
     return Crop.of_box(((image[0] - rows) // 2, (image[1] - columns) // 2, rows, columns), size)
 

@@ -85,6 +85,8 @@ def _read_mask(sample: Sample, field: str, cache: ArrayCache) -> np.ndarray:
     if mask is not None:
         return mask
     mask = np.asarray(decode_field(sample, field, open_image=stored_values))
+    if mask.ndim == 3 and len(mask) == 1 and mask.shape[2] > 4:  # as torchvision holds one
+        mask = mask[0]
     if mask.ndim == 3 and mask.shape[2] in (2, 4) and (mask[..., -1] == 255).all():
         mask = mask[..., :-1]
     if mask.ndim == 3 and 1 <= mask.shape[2] <= 3 and (mask == mask[..., :1]).all():
@@ -113,7 +115,8 @@ def _read_boxes(sample: Sample, name: str) -> np.ndarray:
         boxes = np.full(1, np.nan)
     boxes = boxes if boxes.size else np.empty((0, 4))
     is_table = boxes.shape[1:] == (4,) and np.isfinite(boxes).all()
-    if not (is_table and (boxes[:, :2] <= boxes[:, 2:]).all()):
+    are_shares = is_table and boxes.max(initial=0) <= 1 and (boxes % 1).any()
+    if are_shares or not (is_table and (boxes[:, :2] <= boxes[:, 2:]).all()):
         raise SampleError(
             f"{name} of {describe(sample)} must be a list of [left, top, right, bottom] in pixels, "
             f"and not {value!r:.80}."

@@ -58,6 +58,7 @@ class View:
         self._scale = _range("scale", values["scale"] if self.zooms else crops.SCALE, most=1)
         self._ratio = _range("ratio", values["ratio"])
         self._share = as_number("crop_share", values["crop_share"], positive=True, most=1)
+        self.share_of_shape = self._share if "crop_share" in given else 1
         name = as_choice("interpolation", values["interpolation"], tuple(Interpolation.__members__))
         self.interpolation = Interpolation[name]
         augment = _steps(settings["augment"])
@@ -84,7 +85,7 @@ class View:
     def fixed_crop(self, image: Size, shape: Shape | None) -> Crop:
         """Return evaluation's crop, from which the padded one of training starts too."""
         if shape:
-            crop = crops.centre(image, shape)
+            crop = crops.centre(image, shape, self.share_of_shape)
         elif self.zooms and self.size:
             crop = crops.zoomed_centre(image, self.size, self.resize)
         else:

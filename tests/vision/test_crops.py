@@ -109,6 +109,16 @@ def test_crop_share_sets_evaluations_zoom_also_in_a_shared_cache(shards, either_
         assert (images - expected).abs().mean() < 0.5
 
 
+def test_only_a_crop_share_that_is_given_narrows_a_buckets_crop(shards):
+    source, sides = DataSource(shards).batch_by_shape([(20, 20)]), []
+    for share in None, 0.875, 0.5:
+        batch = batch_of(source, Images(crop_share=share, **AS_BYTES))
+        sides.append(batch["__crop__"][0, 2])
+        alone = Images(crop_share=share, mean=0, std=1 / 255)
+        assert torch.equal(batch_of(source, alone, decoded_cache="1MB")["image"], batch["image"])
+    assert sides == [250, 219, 125]
+
+
 def test_views_are_crops_of_their_own(shards, either_route):
     transform = Images(train=True, views=VIEWS, interpolation="bicubic", **AS_BYTES)
     batch = batch_of(shards, transform)

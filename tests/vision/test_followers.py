@@ -121,8 +121,9 @@ def npy(array):
         ("png", png(MASK.astype(np.uint16) * 9000), MASK.astype(int) * 9000),
         ("tif", encode(Image.fromarray(MASK / np.float32(3)), "TIFF"), MASK / np.float32(3)),
         ("npy", npy(MASK.astype(np.int8) - 1), MASK.astype(int) - 1),
+        ("npy", npy(MASK[None]), MASK),
     ],
-    ids=range(9),
+    ids=range(10),
 )
 def test_a_mask_keeps_its_stored_values(tmp_path, field, data, expected):
     shards = write_shards(tmp_path, [2], lambda _: {"webp": png(MASK), field: data})
@@ -144,10 +145,16 @@ def test_a_mask_keeps_its_stored_values(tmp_path, field, data, expected):
         ({"json": b"{}"}, "no key 'boxes'"),
         *(
             ({"json": b'{"boxes": %b}' % boxes}, r"sample 3 .*\[left, top, right, bottom\]")
-            for boxes in (b"[[30, 20, 5, 5]]", b"[[1, 2, 3]]", b'[{"x": 1}]', b"null")
+            for boxes in (
+                b"[[30, 20, 5, 5]]",
+                b"[[1, 2, 3]]",
+                b'[{"x": 1}]',
+                b"null",
+                b"[[0.1, 0.2, 0.6, 1]]",
+            )
         ),
     ],
-    ids=range(11),
+    ids=range(12),
 )
 def test_what_cannot_follow_is_a_bad_sample(tmp_path, change, words):
     transform = Images(train=True, size=8, fields=["__key__", "__crop__"], **FOLLOWERS)
@@ -188,6 +195,7 @@ def test_a_second_image_in_fields_is_refused_under_a_random_crop(tmp_path):
     [
         v2.RandAugment(),
         v1.RandomVerticalFlip(),
+        v1.functional.hflip,
         [v2.RandomApply([v2.Compose([v2.RandomRotation(9)])])],
     ],
 )

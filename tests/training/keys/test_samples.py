@@ -247,16 +247,20 @@ def test_views_and_followers_come_from_plain_values(train, pictures):
     views = [{"size": 4, "augment": [f"{__name__}:inverted"]}, {"size": 2, "n": 2}]
     arguments = {"views": views, "paired": ["sketch.png"], "mean": 0.5, "std": 0.5}
     keys = pictures | {"transform": "ray_wds.vision:Images", "compute_loss": compute_loss}
-    keys.pop("preset")
-    train(**keys, transform_args=arguments | {"train": True})
-    plain = Images(**arguments | {"views": [{"size": 4}, views[1]]})
+    train(**keys | {"preset": "clip"}, transform_args=arguments)
+    plain = Images("clip", **arguments | {"views": [{"size": 4}, views[1]]})
     for batch, is_training in (batches[0], True), (batches[-2], False):
         transform = plain.with_options(train=is_training)
         expected = next(iter(Loader(pictures["train_shards"], 4, transform=transform)))
         expected["image"][0] *= -1 if is_training else 1
         torch.testing.assert_close(batch, expected)
-    with pytest.raises(ConfigError, match="augment needs a transform that was made with train="):
-        train(**keys, transform_args=arguments, name="other")
+    for wrong, words in [
+        ({"train": False}, "augment needs a transform that was made with train="),
+        ({"preset": "cifar"}, "preset is 'plain', but the transform's is 'cifar'"),
+        ({"augment": inverted}, "augment is 'randaugment', but the transform's is"),
+    ]:
+        with pytest.raises(ConfigError, match=words):
+            train(**keys, transform_args=arguments | wrong, augment="randaugment", name="other")
 
 
 @pytest.mark.keys("decoded_cache")
