@@ -107,11 +107,10 @@ _POLICY_OPS: dict[str, Op] = {
     "AutoContrast": lambda image, _: ops.autocontrast(image),
     "Equalize": lambda image, _: ops.equalize(image),
 }
+_POLICY_AXES = {"TranslateY": 1, "TranslateX": 2}
 _POLICY_WARPS: dict[str, Callable[[np.ndarray, float], Sequence[float]]] = {
     "ShearX": lambda _, m: (1, m, m / 2, 0, 1, 0),
     "ShearY": lambda _, m: (1, 0, 0, m, 1, m / 2),
-    "TranslateX": lambda _, m: (1, 0, -int(m), 0, 1, 0),
-    "TranslateY": lambda _, m: (1, 0, 0, 0, 1, -int(m)),
     "Rotate": ops.turning,
 }
 
@@ -175,12 +174,17 @@ def _quick_step(transform: Any, value: Any) -> Any:
 def _policy_step(policy: Any, value: Any, name: str, magnitude: float, **options: Any) -> Any:
     """Apply what a policy has drawn. AugMix passes a batch of one, which it needs again."""
     mode = getattr(policy.interpolation, "value", policy.interpolation)
-    warps = name in _POLICY_WARPS and mode in ops.WARPS and not isinstance(policy.fill, dict)
-    if not ((warps or name in _POLICY_OPS) and _is_image(value, (1, 3))):
+    moves = name in _POLICY_WARPS or name in _POLICY_AXES
+    is_known = (
+        mode in ops.WARPS and not isinstance(policy.fill, dict) if moves else name in _POLICY_OPS
+    )
+    if not (is_known and _is_image(value, (1, 3))):
         return policy._apply_image_or_video_transform(value, name, magnitude, **options)  # noqa: SLF001
     value = (value.clone() if value.ndim == 4 else value).contiguous()
     image = value.numpy().reshape(value.shape[-3:])
-    if warps:
+    if name in _POLICY_AXES:
+        ops.translate(image.swapaxes(_POLICY_AXES[name], 2), int(magnitude), policy.fill)
+    elif moves:
         ops.warp(image, _POLICY_WARPS[name](image, magnitude), mode, policy.fill)
     else:
         _POLICY_OPS[name](image, magnitude)

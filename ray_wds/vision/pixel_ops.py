@@ -68,6 +68,16 @@ def blur(image: np.ndarray, sides: Sequence[int], sigma: float) -> None:
         cv2.sepFilter2D(plane, -1, across, down, plane)
 
 
+def translate(image: np.ndarray, pixels: int, fill: Any) -> None:
+    """Move along the last axis, which may be the rows of a transposed view."""
+    ahead = image if pixels > 0 else image[..., ::-1]
+    if pixels > 0:
+        image[..., pixels:] = image[..., :-pixels]
+    elif pixels < 0:
+        image[..., :pixels] = image[..., -pixels:]
+    ahead[..., : abs(pixels)] = np.reshape(fill or 0, (-1, 1, 1))
+
+
 def warp(image: np.ndarray, back: Sequence[float], mode: str, fill: Any) -> None:
     """`back` is the six numbers of the affine map from the result's pixels to the image's."""
     planes = list(image)

@@ -193,6 +193,13 @@ static Status open_source(Resizer *resizer, const Image *image, int out_width, S
     return reserve(&resizer->resized, round_up(out_width, STRIP_ROWS) * column_size);
 }
 
+// A batch is larger than the processor's cache, and tiles are written in an order that it misses.
+INLINE void warm_up(const uint8_t *row, int width) {
+    for (int x = 0; x < width; x += 2 * VECTOR_BYTES) {
+        __builtin_prefetch(row + x);
+    }
+}
+
 Status resize(Resizer *resizer, const Image *image, const Crop *crop, uint8_t *out) {
     const int height = crop->rows.kept, width = crop->columns.kept;
     const size_t plane_size = (size_t)height * width;
@@ -201,6 +208,9 @@ Status resize(Resizer *resizer, const Image *image, const Crop *crop, uint8_t *o
     for (int top = 0; top < height; top += STRIP_ROWS) {
         int rows = min(STRIP_ROWS, height - top);
         for (int y = top; y < top + rows; y++) {
+            for (int channel = 0; channel < source.channels; channel++) {
+                warm_up(out + channel * plane_size + (size_t)y * width, width);
+            }
             resize_row(&source, y);
         }
         for (int channel = 0; channel < source.channels; channel++) {
