@@ -99,7 +99,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--work", nargs="+", choices=WORKS, default=list(WORKS))
     parser.add_argument("--only", nargs="+", help="contenders to run besides ray_wds")
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--photos", help="a folder of JPEGs, to stand for ImageNet's")
     options = parser.parse_args()
     if options.photos:

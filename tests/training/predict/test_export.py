@@ -190,3 +190,12 @@ def test_predict_may_return_text_and_score_it(tmp_path, keys):
     rows = pq.read_table(out).to_pydict()
     assert rows["output"] == [f"sample {number}" for number in (0, 0, 2, 2, 4)]
     assert rows["label"] == [f"sample {number}" for number in range(5)]
+
+
+def test_the_crop_settings_are_exported_and_a_second_size_is_refused(photos):
+    train_loop(photos | {"preset": "clip", "transform_args": {"size": 18, "crop_share": 0.9}})
+    export("runs/run", "out")
+    steps = json.loads(Path("out/ray_wds.json").read_text())["preprocessing"]
+    assert (steps["resize"], steps["crop"], steps["interpolation"]) == (20, [18, 18], "bicubic")
+    with pytest.raises(ConfigError, match="image_size is 48, but the transform's is 18"):
+        predict("runs/run", photos["train_shards"], None, image_size=48)
