@@ -15,6 +15,7 @@ from PIL import Image
 from torch import nn
 
 from ray_wds import ConfigError, DataSource, build_model, decode, export, pack, predict, train_loop
+from ray_wds.vision import ImageClassification
 from tests.support.runs import load
 from tests.support.shards import write_shards
 from tests.training.keys.test_recipe import TINY_VIT, tiny_hub_model
@@ -199,3 +200,21 @@ def test_the_crop_settings_are_exported_and_a_second_size_is_refused(photos):
     assert (steps["resize"], steps["crop"], steps["interpolation"]) == (20, [18, 18], "bicubic")
     with pytest.raises(ConfigError, match="image_size is 48, but the transform's is 18"):
         predict("runs/run", photos["train_shards"], None, image_size=48)
+
+
+class FirstView(nn.Linear):
+    def __init__(self, num_classes):
+        super().__init__(3, num_classes)
+
+    def forward(self, views):
+        return super().forward(views[0].mean((2, 3)))
+
+
+def test_a_run_on_views_predicts_without_their_augments_and_exports_no_preprocessing(photos):
+    views = [{"size": 8, "augment": lambda image: 255 - image}, {"size": 4}]
+    keys = {"transform": ImageClassification(train=True, views=views), "model": FirstView}
+    metrics = train_loop(photos | keys | {"val_shards": photos["train_shards"]})
+    predicted = predict("runs/run", photos["train_shards"], None)
+    assert predicted["val_loss"] == pytest.approx(metrics["val_loss"])
+    export("runs/run", "out")
+    assert json.loads(Path("out/ray_wds.json").read_text())["preprocessing"] is None
