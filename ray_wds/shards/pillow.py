@@ -25,9 +25,11 @@ IMAGE_FORMATS = {
 MAX_IMAGE_PIXELS = 150_000_000
 
 _FORMATS = tuple(dict.fromkeys(IMAGE_FORMATS.values()))  # to try on a file's content, in turn
-_SUBFILE, _BITS, _ORIENTATION, _PLANES, _SAMPLE_FORMAT = 254, 258, 274, 284, 339  # TIFF tags
+# TIFF tags
+_SUBFILE, _WIDTH, _HEIGHT, _BITS = 254, 256, 257, 258
+_ORIENTATION, _PLANES, _SAMPLE_FORMAT = 274, 284, 339
+
 _NEARLY_BLACK, _DIM = 16, 64  # of 255. 12 and 14 bits that are stored in 16 end at these.
-_WIDTH, _HEIGHT = 256, 257
 _OTHER_BYTE_ORDER = {"B": "L", "L": "B", "N": "B" if sys.byteorder == "little" else "L"}
 _OWN_TRANSFORM = "A transform of your own can read its bytes with imagecodecs or tifffile"
 

@@ -14,7 +14,7 @@ from ray_wds.loader.stages import ArrayCache, Items
 from ray_wds.shards.shard import Sample, Shape, describe
 from ray_wds.vision import crops
 from ray_wds.vision.encoded_image import EncodedImage
-from ray_wds.vision.followers import Followers, check_size
+from ray_wds.vision.followers import Followers, check_size, field_of
 from ray_wds.vision.native import Status, route
 from ray_wds.vision.view import View
 
@@ -69,7 +69,7 @@ class Cropper:
             ]
             for name in ("image", *self._followers.paired):
                 if name != "image":
-                    field, size = self._followers.field_of(sample, name), image.size
+                    field, size = field_of(sample, name), image.size
                     image = self._whole_image(sample, field, cache)
                     check_size(sample, field, image.size, size)
                 if not good:
@@ -109,7 +109,7 @@ class Cropper:
         are_many_and_small = len(files) > 1 and len(files[0]) < _SMALL_FILE_BYTES
         cached = cache.get_all(files) if are_many_and_small and not shape else None
         if cached is not None:
-            return {"image": [self._shifted(cached, items.seeds, shape)]}
+            return {"image": [self._shifted(cached, items.seeds)]}
         images = items.each(lambda index: self._fixed(items.values[index], cache, shape))
         if not images:
             return {}

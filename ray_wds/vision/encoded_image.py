@@ -85,7 +85,7 @@ class EncodedImage:
 
     def crop(self, crop: crops.Crop) -> np.ndarray:
         """Return a crop as 3 x height x width bytes."""
-        pixels = np.empty((3, crop.rows.kept, crop.columns.kept), np.uint8)
+        pixels = np.empty((3, *crop.size), np.uint8)
         self.crop_into(pixels, crop)
         return pixels
 

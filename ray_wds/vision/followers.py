@@ -32,18 +32,13 @@ class Followers:
         self.masks_boxes_or_pairs = [*self.masks, *self._boxes, *self.paired]
         self.names = self.masks_boxes_or_pairs + ([CROP] if crop else [])
 
-    def field_of(self, sample: Sample, name: str) -> str:
-        if name.lower() not in sample:
-            raise SampleError(f"{describe(sample)} has no field {name}.")
-        return name.lower()
-
     def follow(
         self, sample: Sample, size: Size, chosen: list[Crop], cache: ArrayCache
     ) -> dict[str, list[Any]]:
         """Return a sample's values under each of the crops of its image, which has this size."""
         values: dict[str, list[Any]] = {}
         for name in self.masks:
-            field = self.field_of(sample, name)
+            field = field_of(sample, name)
             mask = _read_mask(sample, field, cache)
             check_size(sample, field, mask.shape, size)
             values[name] = [_cropped_mask(mask, crop) for crop in chosen]
@@ -63,6 +58,12 @@ class Followers:
             ]
             for name in rows[0]
         }
+
+
+def field_of(sample: Sample, name: str) -> str:
+    if name.lower() not in sample:
+        raise SampleError(f"{describe(sample)} has no field {name}.")
+    return name.lower()
 
 
 def check_size(sample: Sample, field: str, size: Sequence[int], of_image: Size) -> None:
