@@ -12,7 +12,7 @@ KERNEL := $(wildcard ray_wds/vision/kernel/*.[ch])
 C_FLAGS := -std=c11 -mavx2 -mbmi -mbmi2 -mpopcnt -ffp-contract=off
 FUZZ_FLAGS ?= -max_total_time=1800
 
-.PHONY: demo docs test test-quick test-gpu test-install test-newest test-oldest test-oldest-ray lint fuzz tools bench bench-all
+.PHONY: demo docs test test-quick test-gpu test-install test-newest test-oldest test-oldest-ray lint fuzz tools bench bench-media bench-all
 
 demo: .venv/.demo
 	$(BIN)/ray-wds demo
@@ -77,7 +77,10 @@ tools: .tools/conda/.done .tools/azurite/.done
 bench: .venv/.dev .tools/peers
 	.tools/peers/bin/python -m benchmarks.loaders
 
-bench-all: bench
+bench-media: .venv/.dev .tools/peers .tools/ffmpeg/.done
+	LD_LIBRARY_PATH=$(CURDIR)/.tools/ffmpeg/lib .tools/peers/bin/python -m benchmarks.media
+
+bench-all: bench bench-media
 	$(foreach name,against_release overhead large_models scale costs fetching ranges stores views joins mapping sweep sweep_cache faults two_hosts fashion_mnist,$(BIN)/python -m benchmarks.$(name) &&) true
 
 $(BIN)/pip:
@@ -101,6 +104,10 @@ $(NEWEST)/bin/python:
 	micromamba create --quiet --yes --prefix $(CURDIR)/$(@D) --channel conda-forge rclone
 	touch $@
 
+.tools/ffmpeg/.done:  # for torchcodec, a peer
+	micromamba create --quiet --yes --prefix $(CURDIR)/$(@D) --channel conda-forge ffmpeg=7
+	touch $@
+
 .tools/azurite/.done:
 	command -v npm > /dev/null || micromamba create --quiet --yes --prefix $(CURDIR)/.tools/node --channel conda-forge nodejs=22
 	PATH="$(CURDIR)/.tools/node/bin:$$PATH" npm install --prefix $(@D) --silent --no-audit --no-fund --ignore-scripts azurite@3.35.0
@@ -119,5 +126,6 @@ $(NEWEST)/bin/python:
 	$@/bin/pip install --quiet scikit-image
 	-$@/bin/pip install --quiet albumentations
 	-$@/bin/pip install --quiet litdata
+	-$@/bin/pip install --quiet --no-deps torchcodec
 	-$@/bin/pip install --quiet turboloader
 	-$@/bin/pip install --quiet nvidia-dali-cuda130

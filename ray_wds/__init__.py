@@ -1,7 +1,7 @@
 """Train PyTorch models from WebDataset tar shards, on Ray Train and Ray Tune.
 
-The names in `__all__`, here and in `ray_wds.vision`, are the public interface. Each loads when
-first used, so importing the package loads neither torch nor Ray.
+The names in `__all__`, here and in `ray_wds.vision` and `ray_wds.media`, are the public interface.
+Each loads when first used, so importing the package loads neither torch nor Ray.
 """
 
 import importlib
@@ -83,8 +83,8 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    if name == "vision":
-        return importlib.import_module("ray_wds.vision")
+    if name in ("media", "vision"):
+        return importlib.import_module(f"ray_wds.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module 'ray_wds' has no attribute {name!r}")
     return getattr(importlib.import_module(f"ray_wds.{_HOMES[name]}"), name)

@@ -8,6 +8,10 @@ from typing import Any
 import torch
 
 
+class Clips(list[torch.Tensor]):
+    """Several inputs for the same samples, over which the loop averages a model's outputs."""
+
+
 def map_tensors(function: Callable[[Any], Any], tree: Any, movable: bool = False) -> Any:
     """Apply `function` to each tensor in nested lists, tuples, mappings and dataclasses.
 

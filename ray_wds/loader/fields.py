@@ -9,6 +9,7 @@ import torch
 from torch.utils.data import default_collate
 
 from ray_wds.base.errors import ConfigError, SampleError
+from ray_wds.base.values import as_optional_count
 from ray_wds.loader.decoding import bad_field, decode_field
 from ray_wds.shards.field_values import follow, integer, locate
 from ray_wds.shards.shard import Sample, describe
@@ -56,6 +57,23 @@ class Fields:
                 f"The values of {name} cannot be joined to a batch: {error}. Have its function "
                 "return tensors of one shape, or pass a collate_fn."
             ) from error
+
+
+class Label:
+    """The `label_field`, `num_classes` and `missing_label` of a preset that classifies."""
+
+    def __init__(self, options: Mapping[str, Any]) -> None:
+        self._field = options["label_field"]
+        self._classes = as_optional_count("num_classes", options["num_classes"])
+        self._missing = as_optional_count("missing_label", options["missing_label"], -(1 << 63))
+
+    def read(self, sample: Sample) -> int | None:
+        label = read_label(sample, self._field, may_lack=self._missing is not None)
+        if label is None:
+            return self._missing
+        if self._classes is not None and not 0 <= label < self._classes:
+            raise label_outside(label, self._classes, sample)
+        return label
 
 
 def _lists_as_rows(value: Any) -> Any:

@@ -73,7 +73,8 @@ class LoaderOptions:
         if self.decoded_cache and cache_key_of(self.transform) is None:
             raise ConfigError(
                 "decoded_cache needs a transform whose decoding is apart from its randomness: "
-                "ray_wds.vision.Images, ImageClassification, or ray_wds.Stages with a cache_key."
+                "ray_wds.vision.Images, ImageClassification, Audio, Video with train=False, or "
+                "ray_wds.Stages with a cache_key."
             )
         sizes = self.sizes()
         if self.resampled and not sizes.steps_per_epoch:

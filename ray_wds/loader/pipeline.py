@@ -339,14 +339,16 @@ class Pipeline:
         shards, limit = self._shards, self._options.decoded_cache
         folders = sorted({os.path.dirname(unsigned(each.urls[0])) for each in shards.listings})
         data = f"{folders} {shards.names_fingerprint} {shards.content.sample(patient=False).marks}"
-        count = limit // _LEAST_DECODED_BYTES
+        most = count = limit // _LEAST_DECODED_BYTES
         if not shards.is_whole:
-            count = min(count, sum(selection.rows for selection in shards.selections))
+            count = sum(max(selection.rows, selection.items) for selection in shards.selections)
         elif not self._options.resampled:
-            count = min(count, int(shards.counts.sum()))
+            count = int(shards.counts.sum())
         cache = RecordCache(Cache(shards.storage.cache.folder, limit, "decoded"))
         transform = with_decoded_cache(
             self._options.transform,
-            lambda key: HashedRecords(cache, digest(f"{data} {key}"), count),
+            lambda key, each: HashedRecords(
+                cache, digest(f"{data} {key}"), min(most, count * each)
+            ),
         )
         self._batcher, self._wants_decoded_cache = self._new_batcher(transform), False

@@ -11,7 +11,7 @@ import torch
 from torch.utils.data import default_collate
 from xxhash import xxh3_128_digest
 
-from ray_wds.base.errors import ConfigError
+from ray_wds.base.errors import ConfigError, unknown
 from ray_wds.shards.shard import Sample
 from ray_wds.storage.records import HashedRecords
 
@@ -30,7 +30,7 @@ class ArrayCache:
     """
 
     def __init__(self, records: HashedRecords | None = None) -> None:
-        self._records = records
+        self._records, self.is_on = records, records is not None
 
     def get_or_decode(self, data: bytes, decode: Callable[[bytes], np.ndarray]) -> np.ndarray:
         """Return `decode(data)`, which is called only if the cache does not have the result."""
@@ -182,11 +182,13 @@ class Stages:
             if the first two stages draw nothing, or only from the seeds that they are given.
         decoded_cache: The loader's decoded cache, with `get_or_decode(data, decode)`, and the
             finer `get`, `put` and `is_taking`. While it is off, it keeps nothing.
+        arrays_per_sample: About how many it keeps of each sample, for which its table is sized.
     """
 
     __module__ = "ray_wds"  # which is what pickles name
 
     uses_global_rng = True
+    arrays_per_sample = 1
     decoded_cache = ArrayCache()
 
     def prepare_sample(self, sample: Sample, seed: int) -> Any:
@@ -242,6 +244,43 @@ class Stages:
         return self.finish_sample(self.prepare_sample(sample, seed), seed)
 
 
+class Configured(Stages):
+    """Stages that are built from their arguments alone, and are copied and pickled as those."""
+
+    __own = frozenset[str]()  # the attributes that follow from them, unlike a subclass's
+
+    def _configure(self, options: dict[str, Any]) -> None:
+        """Check the options, and set what follows from them."""
+        raise NotImplementedError
+
+    def _set_options(self, arguments: dict[str, Any]) -> None:
+        others = vars(self).keys() - self.__own
+        self.__own, self.__options = self.__own, {k: v for k, v in arguments.items() if k != "self"}
+        self._configure(self.__options)
+        self.__own = frozenset(vars(self).keys() - others)
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """The arguments that it was made with."""
+        return dict(self.__options)
+
+    def with_options(self, **changes: Any) -> Self:
+        """Return a copy with other values for some arguments, such as `train=False`."""
+        for name in changes.keys() - self.__options.keys():
+            raise unknown("option", name, self.__options)
+        changed = copy.copy(self)  # with whatever a subclass has added
+        changed.__setstate__({"options": self.__options | changes})
+        return changed
+
+    def __getstate__(self) -> dict[str, Any]:
+        of_subclass = {name: value for name, value in vars(self).items() if name not in self.__own}
+        return of_subclass | {"options": self.__options}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self._set_options(state["options"])
+        vars(self).update({name: value for name, value in state.items() if name != "options"})
+
+
 class _Functions(Stages):
     """A `transform` and a `collate_fn` as torch's loader has them."""
 
@@ -278,8 +317,10 @@ def cache_key_of(transform: Transform | None) -> str | None:
     return transform.cache_key() if isinstance(transform, Stages) else None
 
 
-def with_decoded_cache(transform: Any, open_cache: Callable[[str], HashedRecords]) -> Stages:
+def with_decoded_cache(transform: Any, open_cache: Callable[[str, int], HashedRecords]) -> Stages:
     """Return a copy of a transform that has a cache key, which keeps what it decodes."""
     cached: Stages = copy.copy(transform)
-    cached.decoded_cache = ArrayCache(open_cache(transform.cache_key()))
+    cached.decoded_cache = ArrayCache(
+        open_cache(transform.cache_key(), transform.arrays_per_sample)
+    )
     return cached

@@ -22,6 +22,14 @@ class Shape(NamedTuple):
     width: int
 
 
+class Turn(NamedTuple):
+    """How stored pixels are shown: first transposed, and then mirrored."""
+
+    transposed: bool = False
+    upside_down: bool = False
+    mirrored: bool = False
+
+
 def describe(sample: Mapping[str, Any], field: str | None = None) -> str:
     """Name a sample, or one of its members, and its shard."""
     key, shard = sample.get("__key__", "?"), sample.get("__url__", "an unknown shard")

@@ -30,7 +30,7 @@ from ray_wds.views.selection import Selection
 
 log = logging.getLogger(__name__)
 
-_RULES = 3  # raise it when an operation's result changes, so that no cache serves the old one
+_RULES = 4  # raise it when an operation's result changes, so that no cache serves the old one
 _SHARDS_PROBED = 16
 _ANY_TEXT = "surrogateescape"  # as file names may be
 

@@ -31,6 +31,7 @@ from ray_wds.training.named import is_name
 Named = str | Callable[..., Any]  # a callable, or its name as "package.module:function"
 Location = str | os.PathLike[str]
 Keywords = Mapping[str, Any]
+Preset = Literal["imagenet", "clip", "cifar", "plain", "audio", "video"]
 Size = str | int  # like "50GB", or bytes
 # What a named validation set may have of its own, and the key that each stands for.
 SET_KEYS = {
@@ -186,7 +187,7 @@ class FirstRun:
         "torchvision's, timm/NAME, hf/NAME, trivial, small_cnn, module:factory.", "resnet18"
     )
     num_classes: int = key("Given to the model; a label outside it stops the run.", 1000)
-    preset: Literal["imagenet", "clip", "cifar", "plain"] = key("Image pipeline.", "imagenet")
+    preset: Preset = key("How samples become inputs.", "imagenet")
     epochs: int | None = key("Epochs to train: 1 by default, or as many as max_steps takes.")
     batch_size: int | None = key("Samples per rank and forward pass; 64 by default.")
     lr: float = key("Peak learning rate.", Default(0.1))
@@ -217,7 +218,7 @@ class Samples:
     """Samples and batches"""
 
     image_size: int | Sequence[int] | None = key(
-        "Side in pixels, for the preset or Images, and for a named model of fixed input size.",
+        "Side in pixels, for the preset, Images or Video, and a named model of fixed input size.",
         read=_as_sides,
     )
     image_field: str | Sequence[str] | None = key(
@@ -228,8 +229,8 @@ class Samples:
         "Raw sample to (input, target), or to anything with compute_loss; replaces the preset."
     )
     transform_args: Keywords | None = key(
-        "Keywords for transform, or for the preset: scale, ratio, flip, interpolation, crop_share, "
-        "views, mean, std and white. val_transform gets those that it takes.",
+        "Keywords for transform, or for the preset, such as scale, views, mean, seconds, frames or "
+        "clips. val_transform gets those that it takes.",
         read=_as_dict,
     )
     augment: Named | None = key(
@@ -419,7 +420,7 @@ class Loading:
         may_be_zero=False,
     )
     decoded_cache: Size | None = key(
-        "Keep decoded images in each node's cache, up to a size like 50GB; 0 does not.",
+        "Keep decoded samples in each node's cache, up to a size like 50GB; 0 does not.",
         read=_as_size,
     )
     counts: Location | bool | None = key(

@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from ray_wds.base.errors import ConfigError
-from ray_wds.base.tensors import map_tensors, tensors_in
+from ray_wds.base.tensors import Clips, map_tensors, tensors_in
 from ray_wds.training.losses import Loss, TokenCounter
 
 Count = float | torch.Tensor  # a tensor is float64, and stays on its device
@@ -97,6 +97,8 @@ class Objective(ABC):
         self(model, batch, 1)
 
     def forward(self, model: Callable[[Any], Any], inputs: Any) -> Any:
+        if isinstance(inputs, Clips):
+            return _mean_of([logits_in(self.forward(model, clip)) for clip in inputs])
         with self._autocast:
             return model(self._arranged(inputs))
 
@@ -225,6 +227,15 @@ def split_pair(batch: Any) -> tuple[Any, Any]:
 
 def logits_in(output: Any) -> Any:
     return getattr(output, "logits", output)
+
+
+def _mean_of(outputs: list[Any]) -> torch.Tensor:
+    if not isinstance(outputs[0], torch.Tensor):
+        raise ConfigError(
+            f"clips averages the model's outputs, but one is a {type(outputs[0]).__name__}. "
+            "Have it return a tensor, or go through the clips in a compute_loss."
+        )
+    return torch.stack(outputs).float().mean(0)
 
 
 def is_classification(output: Any, target: Any) -> bool:

@@ -35,6 +35,7 @@ CALLABLES = (
 # A checkpoint may name these, under today's modules or an earlier release's.
 _BUILT_IN = re.compile(
     r"ray_wds\.vision(\.\w+)?:(Images|ImageClassification)"
+    r"|ray_wds\.media:(Audio|Video)(Classification)?"
     r"|ray_wds(\.loader\.decoding|\.data\.[a-z.]+)?:decode"
     r"|ray_wds\.training(\.step)?\.models:(Trivial|small_cnn)"
     r"|torch\.nn(\.functional|\.modules\.loss)?:(\w+Loss|\w+_loss|\w*cross_entropy\w*|kl_div)"

@@ -45,7 +45,7 @@ class Published:
         else:
             from torchvision import models
 
-            names = models.list_models(module=models)
+            names = models.list_models(module=models) + models.list_models(module=models.video)
             if "/" in self.name:
                 raise ConfigError(f"For a model of transformers, write hf/{self.name}.")
             if self.name not in names:

@@ -15,6 +15,7 @@ from ray_wds.base.errors import ConfigError, unknown
 from ray_wds.loader.fields import label_outside
 from ray_wds.loader.options import LoaderOptions
 from ray_wds.loader.stages import Stages, Transform, cache_key_of
+from ray_wds.media import Audio, AudioClassification, Video, VideoClassification
 from ray_wds.shards.shard import Sample
 from ray_wds.training.losses import IGNORED_LABEL
 from ray_wds.training.named import load, named_parameters, resolve, takes, with_keywords
@@ -30,6 +31,7 @@ _OPTION_OF_KEY: dict[str, tuple[str, Any]] = {
     "image_field": ("image_field", None),
     "label_field": ("label_field", "cls"),
 }
+_MEDIA = {"audio": (AudioClassification, Audio), "video": (VideoClassification, Video)}
 _AUGMENTS = {
     "augmix": "AugMix",
     "autoaugment": "AutoAugment",
@@ -55,8 +57,7 @@ def transform_for(config: TrainConfig, train: bool, normalising: Normalising) ->
 def unchecked_transform(config: TrainConfig, train: bool, normalising: Normalising) -> Transform:
     """Return the transform for training or for validation, with all that the config says of it."""
     named, keywords = _named(config, train), dict(config.transform_args or {})
-    transform: Any = ImageClassification(config.preset, train) if named is None else named
-    transform = resolve("transform", transform)
+    transform: Any = _preset(config, train) if named is None else resolve("transform", named)
     takes_all_keywords = train or config.val_transform is None  # else those that it knows
     if issubclass(transform if isinstance(transform, type) else type(transform), Stages):
         keywords |= _named_functions(keywords, train)
@@ -73,6 +74,17 @@ def unchecked_transform(config: TrainConfig, train: bool, normalising: Normalisi
     if not takes_all_keywords:
         keywords = {name: value for name, value in keywords.items() if takes(transform, name)}
     return with_keywords("transform_args", transform, keywords)
+
+
+def _preset(config: TrainConfig, train: bool) -> Any:
+    """It gives pairs of an input and a label; for sounds and videos with `fields`, dicts."""
+    if config.preset not in _MEDIA:
+        return ImageClassification(config.preset, train)
+    preset = _MEDIA[config.preset]["fields" in (config.transform_args or {})](train=train)
+    for key, (name, unset) in _OPTION_OF_KEY.items():
+        if name not in preset.options and not np.array_equal(getattr(config, key), unset):
+            raise ConfigError(f"{type(preset).__name__} takes no {key}. Leave it out.")
+    return preset
 
 
 def _arguments_from(
@@ -109,8 +121,8 @@ def _options_from(
     elif config.augment is not None:
         if "augment" not in options:
             raise ConfigError(
-                "augment is a step of the preset, so it does not go with a transform of your own. "
-                "Call it there, or use ray_wds.vision.Images as the transform."
+                "augment is a step of the presets for images, so it does not go with another "
+                "transform. Call it there or in batch_transform, or use ray_wds.vision.Images."
             )
         if options["augment"] is not None:
             raise _both_given("augment", config.augment, options["augment"])

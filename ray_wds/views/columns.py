@@ -9,14 +9,15 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from ray_wds.base.errors import ConfigError, ShardError, tidy
+from ray_wds.base.errors import ConfigError, ShardError, listed, tidy
 from ray_wds.base.locks import cached_property
 from ray_wds.shards.field_values import follow, locate, plain_value
+from ray_wds.shards.media import facts_of, fields_among
 from ray_wds.shards.offsets import Offsets
 from ray_wds.shards.offsets_file import Names
 from ray_wds.shards.ranged import RangedReader
 from ray_wds.shards.readers import Shard, ShardReader
-from ray_wds.shards.shard import Sample
+from ray_wds.shards.shard import Sample, describe
 from ray_wds.storage.locations import digest, redact, scheme
 from ray_wds.views.selection import WHOLE, Selection
 from ray_wds.views.tables import Table
@@ -51,6 +52,7 @@ class Column(NamedTuple):
 
 
 KEY, URL = Column(("__key__",)), Column(("__url__",))
+_DURATION = Column(("duration",))
 
 
 class ShardColumns(contextlib.ExitStack):
@@ -192,12 +194,32 @@ class ShardColumns(contextlib.ExitStack):
         places = (locate(column.path, fields) for column in columns for fields in layouts)
         return list({field for field, _ in places if field is not None})
 
+    def _fill_durations(self, durations: list[Any], rows: np.ndarray) -> None:
+        """A sample that states none has that of its sound or video."""
+        lacking: dict[str, list[int]] = {}  # by the field that has it
+        for index in (index for index, duration in enumerate(durations) if duration is None):
+            key, fields, _ = self._offsets.look_up(int(rows[index]))
+            media = fields_among(fields)
+            if len(media) > 1:
+                raise ConfigError(
+                    f"{describe({'__key__': key, '__url__': self.name})} states no duration, and "
+                    f"has {listed(media)}. Name one, as in {media[0]}.duration."
+                )
+            for field in media:
+                lacking.setdefault(field, []).append(index)
+        for field, indexes in lacking.items():
+            (found,) = self._from_samples([Column((*field.split("."), "duration"))], rows[indexes])
+            for index, duration in zip(indexes, found, strict=True):
+                durations[index] = duration
+
     def _from_samples(self, columns: list[Column], rows: np.ndarray) -> list[list[Any]]:
         values = {each: self._sizes(each, rows) for each in columns if each.is_size}
         read = [each for each in columns if not each.is_size]
         needed = self._fields_for(read, rows) if read else []
         samples = self._own_samples(rows, needed) if needed else ({} for _ in rows)
         values |= zip(read, self.decoded(read, samples), strict=True)
+        if _DURATION in values:
+            self._fill_durations(values[_DURATION], rows)
         return [values[each] for each in columns]
 
     def _sizes(self, column: Column, rows: np.ndarray) -> list[Any]:
@@ -208,23 +230,28 @@ class ShardColumns(contextlib.ExitStack):
         return sizes
 
     def decoded(self, columns: list[Column], samples: Iterable[Sample]) -> list[list[Any]]:
-        """Return each column's values in some raw samples."""
+        """Return each column's values in some raw samples. A path in a sound or video is a fact."""
         values: list[list[Any]] = [[] for _ in columns]
         unreadable = []
         for sample in samples:
-            decoded: dict[str, Any] = {}
+            decoded: dict[tuple[str | None, bool], Any] = {(None, False): None}
             for column, found in zip(columns, values, strict=True):
                 field, path = locate(column.path, sample)
-                if field is not None and field not in decoded:
+                what = field, bool(path and field and fields_among([field]))
+                if field is not None and what not in decoded:
                     try:
-                        decoded[field] = plain_value(field, sample[field])
+                        value = plain_value(field, sample[field])
+                        is_file = what[1] and isinstance(value, bytes)
+                        decoded[what] = facts_of(field, value) if is_file else value
+                    except ConfigError:
+                        raise
                     except ValueError as error:
-                        decoded[field] = None
+                        decoded[what] = None
                         unreadable.append(f"{sample['__key__']}.{field} ({error})")
-                found.append(None if field is None else _follow(decoded[field], path))
+                found.append(_follow(decoded[what], path))
         if unreadable:
-            what = f"{len(unreadable):,} members of {self.name} cannot be decoded"
-            log.warning("%s", tidy(f"{what}, and count as missing. The first: {unreadable[0]}."))
+            lost = f"{len(unreadable):,} members of {self.name} cannot be decoded"
+            log.warning("%s", tidy(f"{lost}, and count as missing. The first: {unreadable[0]}."))
         return values
 
 

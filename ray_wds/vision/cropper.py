@@ -16,7 +16,7 @@ from ray_wds.vision import crops
 from ray_wds.vision.encoded_image import EncodedImage
 from ray_wds.vision.followers import Followers, check_size, field_of
 from ray_wds.vision.native import Status, route
-from ray_wds.vision.view import View
+from ray_wds.vision.view import View, shape_of
 
 Prepared = tuple[Sample, str, Any]  # a sample, the field of its image, and what goes with that
 # Under "image" and each follower's name, a batch for each view. Images are N x 3 x H x W bytes.
@@ -43,13 +43,7 @@ class Cropper:
 
     def crop_all(self, items: Items, cache: ArrayCache) -> Cropped:
         """Decode and crop `Prepared` samples. If all are bad, the result is empty."""
-        shape = items.values[0][0].get("__bucket__")  # which a step's samples share
-        shape = shape if isinstance(shape, Shape) else None
-        if shape and all(view.has_own_size for view in self._views):
-            raise ConfigError(
-                f"batch_by_shape decides each step's size, so leave out size={self._view.size} "
-                "(image_size in a config)."
-            )
+        shape = shape_of(items.values[0][0], self._views)  # which a step's samples share
         if self._keeps_crops:
             return self._from_fixed_crops(items, cache, shape)
         return self._from_whole_images(items, cache, shape)

@@ -12,6 +12,8 @@ import torch
 from PIL import Image
 from torch.nn.functional import interpolate
 
+from ray_wds.shards.shard import Turn
+
 Size = tuple[int, int]  # height, width
 Box = tuple[int, int, int, int]  # top, left, height, width
 Range = tuple[float, float]
@@ -130,6 +132,16 @@ def zoomed_centre(image: Size, size: Size, short: int) -> Crop:
         for side, part, zoom, kept in zip(image, used, zoomed, size, strict=True)
     )
     return Crop(rows, columns)
+
+
+def as_stored(crop: Crop, size: Size, turn: Turn, out: np.ndarray) -> tuple[Crop, np.ndarray]:
+    """Return a crop of a turned image as one of its stored pixels, and `out` turned likewise."""
+    rows = crop.rows.mirrored(size[0]) if turn.upside_down else crop.rows
+    columns = crop.columns.mirrored(size[1]) if turn.mirrored else crop.columns
+    out = out[:, :: -1 if turn.upside_down else 1, :: -1 if turn.mirrored != crop.flip else 1]
+    if turn.transposed:
+        rows, columns, out = columns, rows, out.transpose(0, 2, 1)
+    return Crop(rows, columns, False, crop.interpolation), out
 
 
 def apply(crop: Crop, pixels: np.ndarray) -> np.ndarray:

@@ -10,6 +10,7 @@ import simplejpeg
 
 from ray_wds.base.values import as_number
 from ray_wds.shards.pillow import check_pixels, open_array, open_rgb
+from ray_wds.shards.shard import Turn
 from ray_wds.vision import crops
 from ray_wds.vision.native import Pixels, Status, route
 
@@ -118,13 +119,8 @@ class EncodedImage:
         if kernel is None:
             return False
         if turn != _UPRIGHT:
-            rows = crop.rows.mirrored(self.size[0]) if turn in _UPSIDE_DOWN else crop.rows
-            columns = crop.columns.mirrored(self.size[1]) if turn in _MIRRORED else crop.columns
-            out = out[:, :: -1 if turn in _UPSIDE_DOWN else 1]
-            out = out[:, :, :: -1 if (turn in _MIRRORED) != crop.flip else 1]
-            if turn in _TRANSPOSED:
-                rows, columns, out = columns, rows, out.transpose(0, 2, 1)
-            crop = crops.Crop(rows, columns, False, crop.interpolation)
+            how = Turn(turn in _TRANSPOSED, turn in _UPSIDE_DOWN, turn in _MIRRORED)
+            crop, out = crops.as_stored(crop, self.size, how, out)
             stored = np.empty(out.shape, np.uint8)
         if not (
             (self._decoded and kernel.crop_pixels(self._decoded, crop, stored) == Status.OK)

@@ -1,26 +1,26 @@
 """`Images` and `ImageClassification`: the stages from encoded images to normalised batches."""
 
-import copy
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 import torch
 
-from ray_wds.base.errors import ConfigError, SampleError, unknown
+from ray_wds.base.errors import ConfigError, SampleError
 from ray_wds.base.migrations import upgrade_preset
 from ray_wds.base.permutation import derive
 from ray_wds.base.seeding import preserved_globals, seed_globals
-from ray_wds.base.values import as_number, as_optional_count, as_switch
-from ray_wds.loader.fields import Fields, FieldsArgument, label_outside, read_label
-from ray_wds.loader.stages import Items, Stages
+from ray_wds.base.values import as_number, as_switch
+from ray_wds.loader.fields import Fields, FieldsArgument, Label
+from ray_wds.loader.stages import Configured, Items
+from ray_wds.shards.media import fields_among
 from ray_wds.shards.pillow import IMAGE_FORMATS
 from ray_wds.shards.shard import Sample, describe
 from ray_wds.vision.cropper import Cropped, Cropper, Prepared
 from ray_wds.vision.followers import CROP, Followers, Names
 from ray_wds.vision.normalising import Memory, Normaliser, widened
-from ray_wds.vision.view import PRESETS, Channels, views_of
+from ray_wds.vision.view import Channels, views_of
 
 Augment = Callable[[torch.Tensor], torch.Tensor]
 
@@ -28,7 +28,7 @@ _USUAL_FIELDS = ("jpg", "jpeg", "png", "webp")
 _IMAGE_FIELDS = (*_USUAL_FIELDS, *sorted(IMAGE_FORMATS.keys() - _USUAL_FIELDS))
 
 
-class Images(Stages):
+class Images(Configured):
     """A `Loader` transform that gives dicts: float32 N x 3 x H x W under "image", and `fields`.
 
         transform = Images("imagenet", train=True, fields={"txt": tokenize, "__key__": None})
@@ -91,33 +91,14 @@ class Images(Stages):
         white: float | None = None,
     ) -> None:
         fields = Fields(fields).functions  # since an iterator serves only once
-        self._configure(_arguments_in(locals()))
+        self._set_options(locals())
         self.__setup.refuse_second_images(besides=self.__setup.image_fields)
 
     def _configure(self, options: dict[str, Any]) -> None:
-        self.__options, self.__setup = options, _Setup(**options)
-
-    @property
-    def options(self) -> dict[str, Any]:
-        """The arguments that it was made with."""
-        return dict(self.__options)
-
-    def with_options(self, **changes: Any) -> Self:
-        """Return a copy with other values for some arguments, such as `train=False`."""
-        for name in changes.keys() - self.__options.keys():
-            raise unknown("option", name, self.__options)
-        changed = copy.copy(self)  # with whatever a subclass has added
-        changed.__setstate__({"options": self.__options | changes})
-        return changed
-
-    def __getstate__(self) -> dict[str, Any]:
-        of_subclass = {k: v for k, v in vars(self).items() if not k.startswith("_Images__")}
-        return of_subclass | {"options": self.__options}
+        self.__setup = _Setup(**options)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        state = dict(upgrade_preset(state))
-        self._configure(state.pop("options"))
-        vars(self).update(state)
+        super().__setstate__(upgrade_preset(state))
 
     def cache_key(self) -> str:
         return self.__setup.cropper.cache_key()
@@ -210,7 +191,7 @@ class ImageClassification(Images):
         augment: Augment | Sequence[Augment] | None = None,
         white: float | None = None,
     ) -> None:
-        self._configure(_arguments_in(locals()))
+        self._set_options(locals())
 
 
 def preprocessing_of(transform: Any) -> dict[str, Any] | None:
@@ -231,10 +212,6 @@ def preprocessing_of(transform: Any) -> dict[str, Any] | None:
     }
 
 
-def _arguments_in(names: dict[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in names.items() if name != "self"}
-
-
 class _Setup:
     """The checked options. They are an object apart, to take no names from a user's subclass."""
 
@@ -250,10 +227,7 @@ class _Setup:
         **options: Any,
     ) -> None:
         self.views = views_of(preset, as_switch("train", train), options, views)
-        self._has_views, usual = views is not None, PRESETS[preset]
-        self.normalise = Normaliser(
-            usual.mean if mean is None else mean, usual.std if std is None else std
-        )
+        self._has_views, self.normalise = views is not None, Normaliser(preset, mean, std)
         self.extras = _AsDict(options) if "fields" in options else _AsPair(options)
         self._followers = followers = self.extras.followers
         white = None if white is None else as_number("white", white, positive=True)
@@ -340,22 +314,12 @@ class _AsDict(Fields):
         return cropped | value
 
 
-class _AsPair:
+class _AsPair(Label):
     """What goes with the image in `ImageClassification`."""
 
     def __init__(self, options: dict[str, Any]) -> None:
+        super().__init__(options)
         self.has_functions, self.followers, self.images = False, Followers(), list[str]()
-        self._field = options["label_field"]
-        self._classes = as_optional_count("num_classes", options["num_classes"])
-        self._missing = as_optional_count("missing_label", options["missing_label"], -(1 << 63))
-
-    def read(self, sample: Sample) -> int | None:
-        label = read_label(sample, self._field, may_lack=self._missing is not None)
-        if label is None:
-            return self._missing
-        if self._classes is not None and not 0 <= label < self._classes:
-            raise label_outside(label, self._classes, sample)
-        return label
 
     def convert(self, label: Any) -> Any:
         return label
@@ -380,4 +344,6 @@ def _no_image(sample: Sample, fields: tuple[str, ...]) -> SampleError:
     advice = "It may be a stray file; if images are under another field, name it with image_field."
     if other:
         advice = f"A key ends at the first dot of a file's name. Set image_field={other!r}."
+    elif fields_among(sample):
+        advice = 'For sounds and videos, set preset to "audio" or "video", or see ray_wds.media.'
     return SampleError(f"{describe(sample)} has no image under {', '.join(fields[:4])}. {advice}")

@@ -18,7 +18,7 @@ from ray_wds.vision.crops import Crop
 
 PATH = Path(__file__).with_name("libkernel.so")
 _VERSION = 3
-_PLANE_SLACK = 64
+_PLANE_SLACK, _RGB_PLANES = 64, 1
 _SHAPE, _CROP, _ADJUSTMENT = map(struct.Struct, ("3i", "12i", "if"))
 _POINTER, _SIZE = ctypes.c_void_p, ctypes.c_size_t
 _BUFFER = [_POINTER, _SIZE]
@@ -76,6 +76,15 @@ class Kernel(threading.local):
         image = *_span(pixels.data), _SHAPE.pack(*pixels[:3])
         address = self._workspace.address
         return self._library.crop_pixels(address, *image, _packed(crop), *_span(out))
+
+    def crop_planes(self, planes: Sequence[np.ndarray], crop: Crop, out: np.ndarray) -> int:
+        """Crop red, green and blue, which may lie anywhere. Only what it reads is copied."""
+        rows, columns = crop.rows, crop.columns
+        data = np.empty(3 * rows.length * columns.length + _PLANE_SLACK, np.uint8)
+        parts = [p[rows.start :, columns.start :][: rows.length, : columns.length] for p in planes]
+        np.stack(parts, out=data[:-_PLANE_SLACK].reshape(3, rows.length, columns.length))
+        crop = crop._replace(rows=rows._replace(start=0), columns=columns._replace(start=0))
+        return self.crop_pixels(Pixels(rows.length, columns.length, _RGB_PLANES, data), crop, out)
 
     def decode_jpeg(self, data: bytes, height: int, width: int) -> tuple[int, Pixels]:
         out = np.empty(3 * height * width + _PLANE_SLACK, np.uint8)

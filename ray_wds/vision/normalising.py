@@ -10,7 +10,7 @@ import torch
 from ray_wds.base.errors import ConfigError
 from ray_wds.base.values import as_real
 from ray_wds.vision.native import Status, route
-from ray_wds.vision.view import Channels
+from ray_wds.vision.view import PRESETS, Channels
 
 _NORMALISED_AT_ONCE = 1 << 16  # values: the floats stay in the CPU's cache between the passes
 
@@ -40,9 +40,11 @@ class Memory:
 
 
 class Normaliser:
-    """Subtracts `mean` and divides by `std`, both on a scale of 0 to 1."""
+    """Subtracts `mean` and divides by `std`, both on a scale of 0 to 1. None is the preset's."""
 
-    def __init__(self, mean: Channels, std: Channels) -> None:
+    def __init__(self, preset: str, mean: Channels | None, std: Channels | None) -> None:
+        usual = PRESETS[preset]
+        mean, std = usual.mean if mean is None else mean, usual.std if std is None else std
         means, deviations = _channels("mean", mean), _channels("std", std)
         if not (deviations > 0).all():
             raise ConfigError(f"std must be positive, not {std!r}.")

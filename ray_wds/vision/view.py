@@ -9,7 +9,7 @@ import numpy as np
 
 from ray_wds.base.errors import ConfigError, unknown
 from ray_wds.base.values import as_choice, as_count, as_number, as_switch
-from ray_wds.shards.shard import Shape
+from ray_wds.shards.shard import Sample, Shape
 from ray_wds.vision import crops
 from ray_wds.vision.crops import Crop, Interpolation, Size
 
@@ -114,6 +114,19 @@ def views_of(preset: str, train: bool, settings: Mapping[str, Any], views: Any) 
             raise unknown("entry of a view", name, (*SETTINGS, "n"))
         made += [View(preset, train, {**settings, **view})] * as_count("n", view.get("n", 1))
     return made
+
+
+def shape_of(sample: Sample, views: Sequence[View]) -> Shape | None:
+    """Return the size that `batch_by_shape` has chosen for a sample, if any."""
+    shape = sample.get("__bucket__")
+    if not isinstance(shape, Shape):
+        return None
+    if all(view.has_own_size for view in views):
+        raise ConfigError(
+            f"batch_by_shape decides each step's size, so leave out size={views[0].size} "
+            "(image_size in a config)."
+        )
+    return shape
 
 
 def _steps(augment: Any) -> list[Any]:
