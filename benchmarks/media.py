@@ -35,7 +35,7 @@ CACHE = {"decoded_cache": "2GB"}
 ROUNDS, ROUND_S = 5, 0.25
 SOUNDS = [("wav", 16_000, 1), ("flac", 16_000, 1), ("mp3", 24_000, 1), ("ogg", 16_000, 1)]
 SOUNDS += [("opus", 48_000, 1), ("m4a", 16_000, 1)]
-SOUNDS += [(kind, 44_100, 2) for kind in ("wav", "flac", "mp3", "ogg", "m4a")]
+SOUNDS += [(kind, 48_000, 2) for kind in ("wav", "flac", "mp3", "ogg", "m4a")]
 VIDEOS = list(itertools.product([(256, 340), (720, 1280)], (250, 30)))
 NORMALISE = [v2.ToDtype(torch.float32, scale=True), v2.Normalize([0.45] * 3, [0.225] * 3)]
 AUGMENT = v2.Compose([v2.RandomResizedCrop(224), *NORMALISE])
@@ -168,7 +168,8 @@ def time_sounds(name, source, field, cached):
     print(
         f"| {name} | {whole['ours']:.2f} | {whole[best]:.2f} {best} "
         f"| {whole['ours'] / whole[best]:.2f} | {crops['ours']:.2f} | {crops['webdataset']:.2f} "
-        f"| {crops['webdataset'] / crops['ours']:.1f} | {whole['ours'] / whole['ours cached']:.0f} |",
+        f"| {crops['webdataset'] / crops['ours']:.1f} "
+        f"| {whole['ours'] / whole['ours cached']:.0f} |",
         flush=True,
     )
 
@@ -203,7 +204,8 @@ def works(files, scratch):
         def make(seed, kind=kind, rate=rate, channels=channels):
             return sound_file(voice(10, rate, channels, seed), rate, kind)
 
-        yield name, source_of(f"{kind}-{rate}", kind, make, 64), kind
+        count = (256 if kind == "wav" else 128) // (1 if rate < 48_000 else 4)
+        yield name, source_of(f"{kind}-{rate}", kind, make, count), kind
     for size, keys in () if files else VIDEOS:
         source = source_of(f"{size[0]}-{keys}", "mp4", functools.partial(panning, size, keys), 8)
         yield f"{size[1]} x {size[0]}, key frames {keys} apart", source, "mp4"

@@ -282,6 +282,21 @@ def test_images():
 
 
 @pytest.mark.slow
+def test_audio_and_video():
+    from examples import speech_recognition, video_classification
+
+    pack(map(speech_recognition.spoken, range(5)), "speech")
+    for split in ("train", "val"):
+        pack(map(video_classification.filmed, range(2)), f"videos/{split}")
+    left = run_page("audio-and-video")
+    utterances = left["utterances"]
+    assert utterances["audio"].shape == (len(utterances["txt"]), utterances["lengths"].max())
+    assert left["clips"]["video"].shape == (2, 3, 16, 224, 224)
+    config = YAML(typ="safe").load(Path("video.yaml"))
+    assert train_loop(config | {"trackers": [], "loader_workers": 0})["val_samples"] == 2
+
+
+@pytest.mark.slow
 def test_remote(s3):
     write_shards(s3.root / "train", [0, 70, 29, 1])
     for path in list(s3.root.glob("train/*")):

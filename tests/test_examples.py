@@ -257,3 +257,34 @@ def test_lightning_on_ray_goes_on_in_mid_epoch_after_a_failure(cluster, tmp_path
     assert (tmp_path / "failed-1").exists()
     for name in ("train-0", "train-1", "val-0", "val-1"):
         assert sorted((tmp_path / name).read_bytes()) == list(range(100, 131)), name
+
+
+def test_speech_recognition():
+    from torchmetrics.functional.text import word_error_rate
+
+    from examples import speech_recognition as example
+
+    example.make_data("tones")
+    metrics = example.main("tones", loader_workers=0, trackers=[])
+    assert metrics["val_wer"] < 0.1 and metrics["val_samples"] == 40
+    assert metrics["samples_seen"] == 8 * 400
+
+    early = example.main(
+        "tones", loader_workers=0, trackers=[], name="early", epochs=None, max_steps=14
+    )
+    model = example.Recogniser().eval()
+    model.load_state_dict(load("runs/early")["model"])
+    singly = Loader("tones/val", 1, transform=example.Audio(fields=["txt"]))
+    results = [example.compute_loss(model, batch) for batch in singly]
+    heard, said = ([result[name][0] for result in results] for name in ("output", "target"))
+    assert 0 < early["val_wer"] == pytest.approx(word_error_rate(heard, said).item(), abs=0.02)
+
+
+def test_video_classification():
+    from examples import video_classification as example
+
+    example.make_data("drifts")
+    metrics = example.main("drifts", loader_workers=0, trackers=[])
+    assert metrics["val_acc"] >= 0.9 and metrics["val_samples"] == 20
+    assert metrics["val_loss"] == pytest.approx(load("runs/video")["metrics"]["val_loss"], rel=1e-4)
+    assert pq.read_table("predictions.parquet").num_rows == 20

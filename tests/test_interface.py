@@ -9,11 +9,18 @@ import re
 import pytest
 
 import ray_wds
+import ray_wds.media
 import ray_wds.vision
 from ray_wds.cli.main import COMMANDS, main
 from tests.support.processes import python
 
+LABELS = "label_field num_classes missing_label"
+CLIP = "fps clips scale ratio flip interpolation crop_share mean std video_field"
 PUBLIC = {
+    "Audio": "sample_rate seconds train fields clips audio_field",
+    "AudioClassification": f"sample_rate seconds train clips audio_field {LABELS}",
+    "Video": f"frames stride size train fields {CLIP}",
+    "VideoClassification": f"frames stride size train {CLIP} {LABELS}",
     "CheckpointError": None,
     "ConfigError": None,
     "SampleError": None,
@@ -80,7 +87,7 @@ CLUSTER = "address wait_for_nodes backend max_failures"
 SHARDS = "cache_dir cache_size cache_key"
 WHERE = f"{SHARDS} where fields"
 MIX = f"{WHERE} mix_weights mix_one_per_step"
-IMAGES = "preset train image_size image_field label_field white"
+IMAGES = "preset train image_size image_field label_field white transform_args"
 FLAGS = {
     "demo": "folder address",
     "train": f"config {CLUSTER} {PUBLIC['TrainConfig']}",
@@ -131,12 +138,16 @@ def attributes(thing):
 
 
 def test_the_names():
-    assert sorted(ray_wds.__all__ + ray_wds.vision.__all__) == sorted(PUBLIC)
+    assert sorted(ray_wds.__all__ + ray_wds.vision.__all__ + ray_wds.media.__all__) == sorted(
+        PUBLIC
+    )
 
 
 @pytest.mark.parametrize("name", PUBLIC)
 def test_their_arguments(name):
-    thing = getattr(ray_wds, name, None) or getattr(ray_wds.vision, name)
+    (thing,) = (
+        getattr(m, name) for m in (ray_wds, ray_wds.vision, ray_wds.media) if name in m.__all__
+    )
     assert thing.__doc__
     if PUBLIC[name] is not None:
         assert " ".join(inspect.signature(thing).parameters) == PUBLIC[name]
@@ -158,10 +169,11 @@ def test_their_attributes(images):
     of_source = {"select", "split", "pack_sequences", "bucket_by_length", "save", "with_options"}
     of_source |= {"join", "only", "repeat", "batch_by", "batch_by_length", "batch_by_shape"}
     assert " ".join(sorted(attributes(ray_wds.Stages))) == (
-        "cache_key collate_batch decoded_cache finish_batch finish_sample options prepare_sample "
-        "uses_global_rng with_options"
+        "arrays_per_sample cache_key collate_batch decoded_cache finish_batch finish_sample "
+        "options prepare_sample uses_global_rng with_options"
     )
-    assert attributes(ray_wds.vision.ImageClassification()) == attributes(ray_wds.Stages)
+    for transform in (ray_wds.vision.Images(), ray_wds.media.Audio(), ray_wds.media.Video()):
+        assert attributes(transform) == attributes(ray_wds.Stages)
     assert attributes(loader.source) - between_layers == of_source
     of_mix = attributes(ray_wds.Mix({"one": loader.source})) - between_layers - of_source
     assert of_mix == {
@@ -206,13 +218,18 @@ def test_pickles_name_only_public_modules(images):
     view = source.select("cls < 9").select(keys=["1", "2", "3"]).select(lambda sample: True)
     packed = (view + source).split(0.5)[0].pack_sequences(10**6, "size(cls)")
     mix = ray_wds.Mix({"packed": packed, "buckets": source.bucket_by_length(99, len)})
-    transform = ray_wds.vision.ImageClassification("cifar")
+    transform = (
+        ray_wds.vision.ImageClassification("cifar"),
+        ray_wds.media.Audio(),
+        ray_wds.media.Video(),
+    )
     loader = ray_wds.Loader(mix, 2, transform=ray_wds.decode)
     next(iter(loader))
     loader.close()
     data = pickle.dumps([loader, transform, ray_wds.TrainConfig(train_shards=source, lr=0.5)])
     texts = {value for _, value, _ in pickletools.genops(data) if isinstance(value, str)}
-    assert {text for text in texts if text.startswith("ray_wds")} == {"ray_wds", "ray_wds.vision"}
+    modules = {text for text in texts if text.startswith("ray_wds")}
+    assert modules == {"ray_wds", "ray_wds.media", "ray_wds.vision"}
     again, _, config = pickle.loads(data)
     assert again.state_dict() == loader.state_dict() and config.lr == 0.5
     assert list(again.source) == list(mix)

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from ray_wds.cli.flags import find_modules_here, parse
 from ray_wds.cli.output import say, table
-from ray_wds.cli.shard_options import ImageOptions, batch_size_for
+from ray_wds.cli.shard_options import PresetOptions, batch_size_for
 
 if TYPE_CHECKING:
     from ray_wds.loader.loader import Loader
@@ -17,7 +17,7 @@ _READ, _TRANSFORM, _FINISH = "fetch and read", "transform and collate", "finish"
 
 
 @dataclass(frozen=True, kw_only=True)
-class Options(ImageOptions):
+class Options(PresetOptions):
     """Measure the loader on your shards, by stage and by worker count."""
 
     transform: str | None = None
@@ -38,16 +38,13 @@ def main(arguments: list[str]) -> None:
     options = parse(Options, "bench", arguments)
     from ray_wds.base.fork_pool import usable_cores
     from ray_wds.loader.loader import Loader
-    from ray_wds.training.named import resolve
+    from ray_wds.vision import Images
     from ray_wds.vision.native import route
 
     find_modules_here()
     source, cores = options.source(), usable_cores()
-    transform = None
-    if options.transform and not options.raw:
-        transform = resolve("transform", options.transform)
-    elif not options.raw:
-        transform = options.images()
+    transform = None if options.raw else options.made_transform(options.transform)
+    if isinstance(transform, Images):
         say(f"JPEGs are decoded by {route()}.")
         say()
 

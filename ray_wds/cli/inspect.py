@@ -1,17 +1,18 @@
-"""`ray-wds inspect`: what shards hold in fields, sizes and labels, and what is bad."""
+"""`ray-wds inspect`: what shards hold in fields, sizes, hours and labels, and what is bad."""
 
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from ray_wds.base.errors import SampleError, ShardError, listed, shortened
-from ray_wds.base.values import as_path, format_size
+from ray_wds.base.errors import ConfigError, SampleError, ShardError, listed, shortened
+from ray_wds.base.values import as_path, format_count, format_size
 from ray_wds.cli.flags import parse
 from ray_wds.cli.output import say, table
-from ray_wds.cli.shard_options import ImageOptions
+from ray_wds.cli.shard_options import PresetOptions
 from ray_wds.cli.view_counts import count_view
 from ray_wds.shards.field_values import extension_of, locate
+from ray_wds.shards.media import AUDIO, VIDEO, Facts, facts_of, fields_among
 from ray_wds.shards.pillow import IMAGE_FORMATS
 from ray_wds.shards.shard import OpenTar, Sample, describe
 from ray_wds.source.data_source import DataSource
@@ -26,16 +27,15 @@ from ray_wds.storage.storage import Storage
 _MOST_ROWS = 20
 
 _EXAMPLES = 20  # samples named per set of fields
-_AUDIO = ("aac", "aiff", "flac", "m4a", "mp3", "ogg", "opus", "sph", "wav", "wma")
-_VIDEO = ("avi", "m4v", "mkv", "mov", "mp4", "mpeg", "mpg", "ogv", "webm", "wmv")
+_MEDIA = IMAGE_FORMATS, (*AUDIO, "wma"), (*VIDEO, "avi", "mpeg", "mpg", "ogv", "wmv")
 
 _RARE = 0.1  # of the samples
 _MOST_VIEWS = 4  # so many files of a kind, as left.png and right.png, are no sign in themselves
 
 
 @dataclass(frozen=True, kw_only=True)
-class Options(ImageOptions):
-    """Show what shards hold: counts, sizes, fields and labels."""
+class Options(PresetOptions):
+    """Show what shards hold: counts, sizes, fields, hours and labels."""
 
     verify: bool = False
     """Decode everything, list what is bad, and exit with 1 if anything is."""
@@ -58,6 +58,9 @@ class Survey:
     bad_shards: list[str] = field(default_factory=list)
     bad_samples: list[str] = field(default_factory=list)
     undecoded: Counter[str] = field(default_factory=Counter)  # fields that `verify` cannot judge
+    seconds: Counter[tuple[str, float]] = field(default_factory=Counter)  # by field and length
+    formats: Counter[tuple[str, str, str]] = field(default_factory=Counter)  # with size and rate
+    why_unread: str = ""  # sounds or videos were not
 
     @property
     def samples(self) -> int:
@@ -87,7 +90,7 @@ class Survey:
         lines = []
         for fields, names in self.examples.items():
             missing = common - fields
-            for formats in filter(fields.intersection, (IMAGE_FORMATS, _AUDIO, _VIDEO)):
+            for formats in filter(fields.intersection, _MEDIA):
                 missing = missing.difference(formats)
             if missing:
                 lines += [f"{name} has no {listed(sorted(missing))}." for name in names]
@@ -96,12 +99,21 @@ class Survey:
     def add(self, other: "Survey") -> None:
         for name in ("counts", "sizes", "bad_shards", "bad_samples"):
             getattr(self, name).extend(getattr(other, name))
-        for name in ("field_counts", "field_bytes", "labels", "undecoded"):
+        for name in ("field_counts", "field_bytes", "labels", "undecoded", "seconds", "formats"):
             getattr(self, name).update(getattr(other, name))
         for fields, names in other.examples.items():
             self.examples[fields] = [*self.examples.get(fields, ()), *names][:_EXAMPLES]
         self.same_as_previous += other.same_as_previous
         self.why_unlabelled = self.why_unlabelled or other.why_unlabelled
+        self.why_unread = self.why_unread or other.why_unread
+
+    def add_media(self, name: str, facts: Facts) -> None:
+        self.seconds[name, round(facts["duration"], 1)] += facts["duration"]  # type: ignore[assignment]
+        if "fps" in facts:
+            self.formats[name, "{width} x {height}".format(**facts), f"{facts['fps']:g} fps"] += 1
+        else:
+            channels = format_count(int(facts["channels"]), "channel")
+            self.formats[name, channels, f"{facts['sample_rate']:,} Hz"] += 1
 
 
 def main(arguments: list[str]) -> int:
@@ -111,7 +123,9 @@ def main(arguments: list[str]) -> int:
     source = options.source()
     failed = _inspect_mix(source, options) if isinstance(source, Mix) else _inspect(source, options)
     if options.preview is not None:
-        drawn = draw_preview(source, options.images(), as_path("--preview", options.preview))
+        drawn = draw_preview(
+            source, options.made_transform(), as_path("--preview", options.preview)
+        )
         say(f"Drew {drawn} samples to {options.preview}")
     return int(failed)
 
@@ -164,7 +178,13 @@ def _inspect(source: DataSource, options: Options) -> bool:
     if found.bad_samples or (incomplete and not merged):
         say("Mend or remove these samples. Training with --on-error skip passes over bad ones.")
     elif options.verify and not failed:
-        say("No fault was found." if found.undecoded else "Every sample decodes.")
+        say(
+            "No fault was found."
+            if found.undecoded or found.why_unread
+            else "Every sample decodes."
+        )
+    if found.why_unread:
+        say(f"Some files were not looked into. {found.why_unread}")
     if found.undecoded:
         say(f"Not checked, since decode leaves them as bytes: {listed(found.undecoded, 20)}.")
     return failed
@@ -185,6 +205,8 @@ def _show(found: Survey) -> None:
     table(["field", "samples", "missing", "mean size"], fields)
     if len(found.field_counts) > _MOST_ROWS:
         say(f"and {len(found.field_counts) - _MOST_ROWS:,} more fields")
+    for name in list(dict.fromkeys(name for name, _ in found.seconds))[:_MOST_ROWS]:
+        _show_media(name, found)
     if not labels:
         return
     say()
@@ -202,10 +224,23 @@ def _show(found: Survey) -> None:
         )
 
 
+def _show_media(name: str, found: Survey) -> None:
+    seconds = {length: total for (its, length), total in found.seconds.items() if its == name}
+    say()
+    say(
+        f"{name}: {sum(seconds.values()) / 3600:,.3f} hours, "
+        f"in files of {min(seconds):,} to {max(seconds):,} s"
+    )
+    rows = [(*kind, count) for (its, *kind), count in found.formats.most_common() if its == name]
+    table(["size", "rate", "files"], rows[:_MOST_ROWS])
+    if len(rows) > _MOST_ROWS:
+        say(f"and {len(rows) - _MOST_ROWS:,} rarer kinds")
+
+
 def _survey(source: DataSource, options: Options) -> Survey:
     """Go through the source's samples, past any bad shard.
 
-    With `--verify` it decodes all that it can, and otherwise reads only labels.
+    With `--verify` it decodes all that it can, and otherwise reads only labels, sounds and videos.
     A shard that a view takes nothing from is not opened.
     """
     shards, whole = source.shard_list, Survey()
@@ -250,7 +285,7 @@ def _survey_shard(shard: OpenTar, selected: Sequence[int] | None, options: Optio
     def read(number: int) -> tuple[dict[str, int], Sample]:
         _, fields, extents = shard.offsets.look_up(number)
         holder, _ = locate(options.label_field.split("."), fields)
-        sample = shard.read(number, fields if options.verify else [holder] if holder else [])
+        sample = shard.read(number, fields if options.verify else [holder, *fields_among(fields)])
         return dict(zip(fields, extents[1::2], strict=True)), sample
 
     numbers = range(shard.summary.samples) if selected is None else selected
@@ -266,14 +301,15 @@ def _survey_joined(reader: Any, selected: Sequence[int] | None, options: Options
         {name: size or 0 for name, size in each.items() if not is_reserved(name)}
         for each in reader.sizes(numbers)
     ]
-    holders = {locate(options.label_field.split("."), each)[0] for each in sizes} - {None}
-    samples = reader.load(numbers, None if options.verify else holders)
+    holders = {locate(options.label_field.split("."), each)[0] for each in sizes}
+    media = fields_among(set[str]().union(*sizes))
+    samples = reader.load(numbers, None if options.verify else [*filter(None, holders), *media])
     return _survey_samples(zip(sizes, samples, strict=True), options)
 
 
 def _survey_samples(samples: Iterable[tuple[dict[str, int], Sample]], options: Options) -> Survey:
     """Each sample comes with the sizes of all its fields."""
-    from ray_wds.loader.decoding import decode_field, rgb_opener
+    from ray_wds.loader.decoding import bad_field, decode_field, rgb_opener
     from ray_wds.loader.fields import read_label
 
     label_field, verify = options.label_field, options.verify
@@ -287,12 +323,19 @@ def _survey_samples(samples: Iterable[tuple[dict[str, int], Sample]], options: O
         examples = part.examples.setdefault(frozenset(fields), [])
         if len(examples) < _EXAMPLES:
             examples.append(describe(dict.fromkeys(fields) | sample))
-        for name in fields if verify else ():
+        media = fields_among(fields)
+        for name in fields if verify else media:
             try:
-                if isinstance(decode_field(sample, name, False, open_image), bytes):
+                value = decode_field(sample, name, False, open_image)
+                if isinstance(value, bytes) and name in media:
+                    part.add_media(name, facts_of(name, value, verify))
+                elif isinstance(value, bytes):
                     part.undecoded[name] += 1
-            except SampleError as error:
-                part.bad_samples.append(str(error))
+            except ConfigError as error:  # an extra is missing
+                part.why_unread = str(error)
+            except ValueError as error:
+                is_named = isinstance(error, SampleError)
+                part.bad_samples.append(str(error if is_named else bad_field(sample, name, error)))
         try:
             label = read_label(dict.fromkeys(fields) | sample, label_field)
         except SampleError as error:

@@ -1,19 +1,21 @@
-"""The flags of the commands that read shards: which ones, which samples, and as what images."""
+"""The flags of the commands that read shards: which ones, which samples, and what preset."""
 
 import glob
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any
 
 from tyro.conf import Positional
 
 from ray_wds.base.errors import ConfigError
-from ray_wds.cli.flags import find_modules_here, like_key
+from ray_wds.cli.flags import find_modules_here, like_key, take_dict_flags
 from ray_wds.source.data_source import DataSource
 from ray_wds.source.mix import Mix
 from ray_wds.storage.locations import redact
+from ray_wds.training.config_keys import Preset
 from ray_wds.training.named import is_name, resolve
+from ray_wds.training.train_config import TrainConfig
 
 DEFAULT_BATCH_SIZE = 64
 _NAMED = re.compile(r"([\w.-]+)=(.+)", re.DOTALL)  # a mixture's web=PATTERN, or web=0.7
@@ -99,10 +101,10 @@ class MixOptions(WhereOptions):
 
 
 @dataclass(frozen=True, kw_only=True)
-class ImageOptions(MixOptions):
-    """Which shards to read, and how to make images and labels of them."""
+class PresetOptions(MixOptions):
+    """Which shards to read, and how to make inputs and labels of them."""
 
-    preset: Literal["imagenet", "clip", "cifar", "plain"] = like_key("preset")
+    preset: Preset = like_key("preset")
     train: bool = True
     """With training's augmentation."""
     image_size: int | None = like_key("image_size")
@@ -110,18 +112,25 @@ class ImageOptions(MixOptions):
     label_field: str = like_key("label_field")
     white: float | None = None
     """Value that is white in images of over 8 bits, such as 4095."""
+    transform_args: tuple[str, ...] = ()
+    """NAME=VALUE for the preset's other arguments, such as seconds=2 or frames=8."""
 
-    def images(self) -> Any:
-        from ray_wds.vision import ImageClassification
+    def made_transform(self, named: str | None = None) -> Any:
+        """Return it as a config would. Sounds and videos need no label unless one is named."""
+        from ray_wds.training.transforms import unchecked_transform
 
-        return ImageClassification(
-            self.preset,
-            self.train,
-            size=self.image_size,
-            image_field=self.image_field,
-            label_field=self.label_field,
-            white=self.white,
-        )
+        words = ["--transform-args", *self.transform_args] if self.transform_args else []
+        entries, others = take_dict_flags(words)
+        for word in others:
+            raise ConfigError(f"Cannot read {word!r} in --transform-args. Write NAME=VALUE.")
+        keys = ("preset", "image_size", "image_field", "label_field")
+        values = {key: getattr(self, key) for key in keys} | {"transform": named}
+        if self.white is not None:
+            values["transform_args.white"] = self.white
+        if self.preset in ("audio", "video") and self.label_field == "cls" and not named:
+            values["transform_args.fields"] = []
+        config = TrainConfig.from_dict({"train_shards": "/"} | values | entries)
+        return unchecked_transform(config, self.train, {})
 
 
 def batch_size_for(source: DataSource, given: int | None) -> int | None:

@@ -1,8 +1,6 @@
 """`Audio` and `AudioClassification`: the stages from sound files to padded batches."""
 
 import contextlib
-import functools
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -18,6 +16,7 @@ from ray_wds.shards.media import AUDIO, VIDEO, from_extra
 from ray_wds.shards.shard import Sample
 from ray_wds.vision.normalising import Memory
 
+_LARGE_BLOCK_BYTES = 31 << 20
 _BLOCK_S = 30  # the cache keeps a sound in such pieces for random crops
 _RULES = 1  # raise it when any decoded value changes, so that no cache serves the old ones
 
@@ -67,6 +66,8 @@ class Audio(Clipper):
             self._crop = max(1, round(seconds * self._rate))
         elif as_count("clips", options["clips"]) > 1:
             raise ConfigError("clips are crops, so give their length as seconds.")
+        # Once glibc has freed so large a block, it keeps the smaller ones that each batch frees.
+        np.empty(_LARGE_BLOCK_BYTES, np.uint8)
         self._sounds, self._memory = sounds, Memory()
         self.arrays_per_sample = 16 if self._crop else 1
 
@@ -84,31 +85,30 @@ class Audio(Clipper):
 
     def _take(self, data: bytes, sample: Sample, seed: int) -> list[np.ndarray]:
         cache, rate, crop = self.decoded_cache, self._rate, self._crop
-        digest = xxh3_128_digest(data) if cache.is_on else b""
+        digest, sound = xxh3_128_digest(data) if cache.is_on else b"", None
+
+        def kept(method: str, *arguments: int) -> Any:
+            """Return what a method of the sound gives. The file is opened only if need be."""
+            nonlocal sound
+            key = digest + repr((method, arguments)).encode()
+            if (array := cache.get(key)) is None:
+                sound = sound or self._sounds.open_sound(data, stack)
+                cache.put(key, array := np.asarray(getattr(sound, method)(rate, *arguments)))
+            return array
+
         with contextlib.ExitStack() as stack:
-            sound = functools.cache(lambda: stack.enter_context(self._sounds.open_sound(data)))
-
-            def kept(name: str, decode: Callable[[], Any]) -> np.ndarray:
-                array = cache.get(key := digest + name.encode())
-                if array is None:
-                    cache.put(key, array := decode())
-                return array
-
-            def part(start: int, stop: int) -> np.ndarray:
-                return kept(f"{start}:{stop}", lambda: sound().read_part(rate, start, stop))
-
             if not crop:
-                return [kept("whole", lambda: sound().read(rate))]
-            exact = not self._train
-            length = int(kept(f"length {exact}", lambda: np.array(sound().length(rate, exact))))
+                return [kept("read")]
+            length = int(kept("length", not self._train))
             starts = self._starts(length - crop, sample, seed)
             if not (self._train and cache.is_on):
-                return [part(start, start + crop) for start in starts]
+                return [kept("read_part", start, start + crop) for start in starts]
             # It goes through blocks also when the cache is full, so that no value depends on that.
             block, (start,) = _BLOCK_S * rate, starts
             firsts = range(start - start % block, min(start + crop, max(1, length)), block)
-            pieces = (part(at, at + block)[max(0, start - at) : start + crop - at] for at in firsts)
-            return [np.concatenate(list(pieces))]
+            blocks = {first: kept("read_part", first, first + block) for first in firsts}
+        pieces = [each[max(0, start - at) : start + crop - at] for at, each in blocks.items()]
+        return [np.concatenate(pieces)]
 
     def _join(self, clips: list[np.ndarray]) -> torch.Tensor:
         batch = self._memory.empty((len(clips), self._crop or max(map(len, clips))), np.float32)

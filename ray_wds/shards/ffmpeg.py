@@ -3,7 +3,7 @@
 import contextlib
 import io
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, Literal
 
 import av
 
@@ -20,15 +20,19 @@ class NoSuchTrack(ValueError):
 
 
 @contextlib.contextmanager
-def open_track(data: bytes, kind: str) -> Iterator[Any]:
-    """Yield the main "audio" or "video" stream. All of FFmpeg's errors become `ValueError`."""
+def open_track(data: bytes, kind: Literal["audio", "video"]) -> Iterator[Any]:
+    """Yield the main stream of a kind. All of FFmpeg's errors become `ValueError`."""
     options = {"format_whitelist": _FORMATS[kind], "max_pixels": str(MOST_PIXELS)}
+    if kind == "audio" and (data.startswith(b"OggS") or data.startswith(b"ftyp", 4)):
+        # These have full headers. A trial decoding would cost as much as a second of sound.
+        options["codec_whitelist"] = "none"
     try:
         container = av.open(io.BytesIO(data), "r", options=options)
     except (av.FFmpegError, OSError):
         raise ValueError(f"it is no whole {_IN_WORDS[kind]}" if data else "it is empty") from None
     with container:
-        stream: Any = container.streams.best(kind)  # type: ignore[call-overload]
+        stream: Any = container.streams.best(kind)
+        stream = stream or next((each for each in container.streams if each.type == kind), None)
         if stream is None or stream.disposition & av.stream.Disposition.attached_pic:
             raise NoSuchTrack(f"it has no {kind} track")
         if stream.codec_context is None:

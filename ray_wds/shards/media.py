@@ -41,7 +41,8 @@ def facts_of(field: str, data: bytes, verify: bool = False) -> Facts:
     with from_extra("audio"):
         from ray_wds.shards.sounds import open_sound
 
-    with open_sound(data) as sound:
+    with contextlib.ExitStack() as stack:
+        sound = open_sound(data, stack)
         if verify:
             sound.read()
         return sound.facts()

@@ -5,15 +5,15 @@ libsndfile has no m4a, and ends an mp3 without a header where its first frame's 
 """
 
 import contextlib
-import functools
 import io
 import itertools
 import math
 import re
+import wave
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import av
 import numpy as np
@@ -33,9 +33,9 @@ _SHORT_CHUNK = re.compile(r"(?:data|SSND) : (\d+) \(should be \d+\)")  # in libs
 _FILTER_REACH = 128  # soxr's, in samples of the lower rate
 # A decoder gives the same samples as from the start once it has had three packets. Opus also needs
 # so many seconds, and mp3 so many bytes, since a frame's data may begin 511 before it.
-_WARM_UP = {"opus": (0.3, 0), "mp3": (0, 800)}
+_WARM_UP = {"opus": (0.5, 0), "mp3": (0, 700)}
 _WARM_UP_PACKETS, _WARM_UP_MOST_S = 3, 0.7
-_EVEN = ("aac", "opus")  # their packets are of one length, and their stamps may be rounded
+_EVEN = ("aac", "opus", "flac")  # their packets are of one length, and their stamps may be off
 _TAIL_S, _TAIL_PACKETS = 0.2, 4  # that are read, and decoded, to find the last sample
 _DRIFT = 0.01  # the share by which a recorder's time stamps may run ahead of its samples
 
@@ -100,15 +100,36 @@ class Sound(ABC):
             )
 
 
-@contextlib.contextmanager
-def open_sound(data: bytes) -> Iterator[Sound]:
-    with contextlib.ExitStack() as stack:
-        file = None
-        with contextlib.suppress(soundfile.LibsndfileError):  # FFmpeg knows more codecs
-            if data.startswith(_LOSSLESS):
-                file = stack.enter_context(soundfile.SoundFile(io.BytesIO(data)))
-        # A flac that was written to a pipe does not say how long it is.
-        yield _Lossless(file) if file and file.frames < 1 << 62 else _Lossy(data, stack)
+def open_sound(data: bytes, stack: contextlib.ExitStack) -> Sound:
+    """Open a file of any format, for as long as `stack` is."""
+    with contextlib.suppress(wave.Error, EOFError, RuntimeError, ValueError):
+        if data.startswith(b"RIFF"):
+            return _PlainWav(data)
+    with contextlib.suppress(soundfile.LibsndfileError):  # FFmpeg knows more codecs
+        if data.startswith(_LOSSLESS):
+            file = stack.enter_context(soundfile.SoundFile(io.BytesIO(data)))
+            if file.frames < 1 << 62:  # A flac that was written to a pipe states no length.
+                return _Lossless(file)
+    return _Lossy(data, stack)
+
+
+class _PlainWav(Sound):
+    """A whole file of 16 bits is an array already. libsndfile would double the cost of a crop."""
+
+    def __init__(self, data: bytes) -> None:
+        with wave.open(file := io.BytesIO(data)) as header:
+            self.channels, width, self.rate, frames = header.getparams()[:4]
+        if width != 2 or not (self.rate and frames):
+            raise ValueError
+        self._values = np.frombuffer(data, "<i2", frames * self.channels, file.tell())
+
+    def _frames(self, exact: bool) -> int:
+        return len(self._values) // self.channels
+
+    def _decode(self, start: int, stop: int | None) -> np.ndarray:
+        frames = self._values.reshape(-1, self.channels)[start:stop]
+        self._check_length(len(frames))
+        return frames.T
 
 
 class _Lossless(Sound):
@@ -126,7 +147,8 @@ class _Lossless(Sound):
         count = min(stop or file.frames, file.frames) - start
         self._check_length(count)
         try:
-            file.seek(start)
+            if start != file.tell():  # in a flac, even a seek to where it is decodes a frame
+                file.seek(start)
             # libsndfile is slower than NumPy at making floats.
             read = file.read(count, "int16" if file.subtype == "PCM_16" else "float32", True)
         except soundfile.LibsndfileError as error:
@@ -138,33 +160,27 @@ class _Lossless(Sound):
         return read.T
 
 
-class _Grid(NamedTuple):
-    """Where a sound's frames begin."""
-
-    origin: int  # the stamp of its first sample, after any that only prime the decoder
-    lead: int = 0  # the samples of the first frame
-    step: int = 1  # those of each other, if that is sure
-
-
 class _Lossy(Sound):
-    """Places in it are found by time stamps, since headers may lack a length or misstate it."""
+    """Its first frames tell its rate, and time stamps its places. A header may misstate both."""
 
     def __init__(self, data: bytes, stack: contextlib.ExitStack) -> None:
         if data.startswith(b"OggS") and _ends_inside_page(data):
             raise ValueError("it is cut short")
         self._open = lambda: stack.enter_context(open_track(data, "audio"))
-        self._stream, self._is_at_start = self._open(), True
-        codec, container = self._stream.codec_context, self._stream.container
-        self._codec, self.rate, self.channels = (
-            codec.codec.canonical_name,
-            codec.sample_rate,
-            codec.channels,
-        )
-        if not (self.rate and self.channels):
-            raise ValueError("it holds no sound")
-        self._tick_s, ticks = float(self._stream.time_base), self._stream.duration
-        self._header_s = ticks * self._tick_s if ticks else (container.duration or 0) / av.time_base
-        is_stated = ticks and container.duration_estimation_method == "stream"
+        self._stream = stream = self._open()
+        codec, container = stream.codec_context, stream.container
+        rest = _decoded(container.demux(stream))
+        head = [first := _first(rest), *itertools.islice(rest, 1)]
+        self._unread: Iterator[Any] | None = itertools.chain(head, rest)
+        self.rate, self.channels = first.sample_rate, first.layout.nb_channels
+        self._codec, self._tick_s = codec.codec.canonical_name, float(stream.time_base)
+        # The first frame begins after the samples that only prime the decoder.
+        self._origin, self._lead = first.pts, first.samples
+        self._step = head[-1].samples if self._codec in _EVEN else 1
+
+        whole_s = (container.duration or 0) / av.time_base
+        self._header_s = stream.duration * self._tick_s if stream.duration else whole_s
+        is_stated = stream.duration and container.duration_estimation_method == "stream"
         stated_bytes = self._header_s * (codec.bit_rate or 0) / 8 if self._codec == "mp3" else 0
         self._trusts_header = is_stated and stated_bytes < len(data) * (1 + _DRIFT)
 
@@ -172,60 +188,54 @@ class _Lossy(Sound):
         if self._trusts_header and not exact:
             return round(self._header_s * self.rate)
         packets = deque(self._packets_from(self._header_s - _TAIL_S), maxlen=_TAIL_PACKETS)
-        return self._end(_first(reversed(list(_decoded(packets)))), self._grid)
+        last = _first(reversed(list(_decoded(packets))))
+        return self._end(last.pts, last.samples)
 
     def _decode(self, start: int, stop: int | None) -> np.ndarray:
         self._check_length((stop or self._header_s * self.rate) - start)
-        grid = None if stop is None else self._grid
-        frames = _decoded(self._warmed_up(start / self.rate) if grid else self._packets_from(0))
-        first, fifo = _first(frames), av.AudioFifo()
-        grid = grid or _Grid(first.pts)
-        begin = self._place(first.pts, grid)
+        if start > _WARM_UP_MOST_S * self.rate:
+            frames = _decoded(self._warmed_up(start / self.rate))
+        else:
+            frames = self._unread or _decoded(self._packets_from(0))
+        self._unread, first, fifo = None, _first(frames), av.AudioFifo()
+        begin = self._place(first.pts)
         wanted = (stop or self._most_frames + 1) - begin
         for frame in itertools.chain([first], frames):
             stamp, frame.pts = frame.pts, None  # or the fifo would refuse stamps that were rounded
             fifo.write(frame)
             if fifo.samples >= wanted:
+                self._check_length(0 if stop else fifo.samples)
                 break
         else:
-            frame.pts = stamp
-            wanted = self._end(frame, grid) - begin
-        self._check_length(fifo.samples if stop is None else 0)
+            wanted = self._end(stamp, frame.samples) - begin
         gap = max(wanted - fifo.samples, begin - start)
         if gap > max(SLACK_S * self.rate, _DRIFT * wanted):
             raise ValueError(f"it has a gap of {gap / self.rate:.2f} s")
         return _as_channels(fifo.read())[:, max(0, start - begin) : stop and stop - begin]
 
-    @functools.cached_property
-    def _grid(self) -> _Grid:
-        frames = _decoded(self._packets_from(0))
-        first = _first(frames)
-        second = next(frames, None) if self._codec in _EVEN else None
-        return _Grid(first.pts, first.samples, second.samples if second else 1)
-
-    def _place(self, stamp: int, grid: _Grid) -> int:
+    def _place(self, stamp: int) -> int:
         """Return the number of a frame's first sample."""
-        place = (stamp - grid.origin) * self._tick_s * self.rate
-        return grid.lead + round((place - grid.lead) / grid.step) * grid.step if place else 0
+        place = (stamp - self._origin) * self._tick_s * self.rate
+        return int(place and self._lead + round((place - self._lead) / self._step) * self._step)
 
-    def _end(self, last: Any, grid: _Grid) -> int:
-        check_end(self._stream, last.pts * self._tick_s + last.samples / self.rate)
-        return int(self._place(last.pts, grid) + last.samples)
+    def _end(self, stamp: int, samples: int) -> int:
+        check_end(self._stream, stamp * self._tick_s + samples / self.rate)
+        return self._place(stamp) + samples
 
     def _packets_from(self, seconds: float) -> Iterator[Any]:
         """Return the packets from some time before."""
+        self._unread = None
         if seconds > 0:
-            stamp = self._grid.origin + int(seconds / self._tick_s)
+            stamp = self._origin + int(seconds / self._tick_s)
             self._stream.container.seek(stamp, stream=self._stream)
-        elif not self._is_at_start:  # A seek would not always skip the priming again.
+        else:  # A seek would not always skip the priming again.
             self._stream = self._open()
-        self._is_at_start = False
         return iter(self._stream.container.demux(self._stream))
 
     def _warmed_up(self, seconds: float) -> Iterator[Any]:
         """Return the packets from no earlier than the decoder needs them."""
         least_s, least_bytes = _WARM_UP.get(self._codec, (0, 0))
-        warm = self._grid.origin + (seconds - least_s) / self._tick_s
+        warm = self._origin + (seconds - least_s) / self._tick_s
         packets, before = self._packets_from(seconds - _WARM_UP_MOST_S), []
         for packet in packets:
             before.append(packet)
@@ -240,7 +250,7 @@ class _Lossy(Sound):
 
 def _first(frames: Iterator[Any]) -> Any:
     frame = next(frames, None)
-    if frame is None:
+    if frame is None or frame.pts is None:
         raise ValueError("it holds no sound where it should")
     return frame
 

@@ -62,7 +62,7 @@ class OpenVideo:
         gaps = np.diff(self._times) if len(self._times) > 1 else np.array([last_s or 1.0])
         middle = np.sort(gaps)[len(gaps) // 2]
         self.period_s = float(gaps[abs(gaps - middle) < middle / 3].mean())  # stamps are rounded
-        self.periods, self._leeway_s = round(self._times[-1] / self.period_s), gaps.min() / 2
+        self.periods, self._leeway_s = round(self._times[-1] / self.period_s), 0.49 * gaps.min()
         self._last_s = last_s or self.period_s
         check_end(stream, self._stamps[-1] * tick_s + self._last_s, SLACK_S + gaps.max())
 

@@ -49,9 +49,13 @@ def sound_file(sound, rate, kind, codec=None, muxing=None, **options):
     layout = {1: "mono", 2: "stereo", 6: "5.1", 8: "7.1"}[len(sound)]
     with av.open(file, "w", SOUNDS[kind][0], container_options=muxing) as container:
         stream = container.add_stream(codec or SOUNDS[kind][1], rate, options, layout=layout)
-        frame = av.AudioFrame.from_ndarray(np.ascontiguousarray(sound), "fltp", layout)
-        frame.sample_rate, frame.pts = rate, 0
-        container.mux([*stream.encode(frame), *stream.encode(None)])
+        if kind == "mp3" and not options:
+            stream.codec_context.bit_rate = 32_000 * len(sound) * (1 + (rate > 24_000))
+        for start in range(0, sound.shape[1], 4096):
+            frame = av.AudioFrame.from_ndarray(sound[:, start:][:, :4096].copy(), "fltp", layout)
+            frame.sample_rate, frame.pts = rate, start
+            container.mux(stream.encode(frame))
+        container.mux(stream.encode(None))
     return file.getvalue()
 
 
