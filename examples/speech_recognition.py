@@ -15,7 +15,7 @@ import torch
 from torch import nn
 from torchmetrics.text import WordErrorRate
 
-from ray_wds import DataSource, pack, train_loop
+from ray_wds import DataSource, pack, predict, train_loop
 from ray_wds.media import Audio
 
 LETTERS = "_ abcdefgh"  # the first is CTC's blank
@@ -51,20 +51,30 @@ class Recogniser(nn.Module):
         return self.layers(spectra.abs().log1p()).log_softmax(1)
 
 
+def heard_in(scores: torch.Tensor, lengths: torch.Tensor) -> list[str]:
+    paths = zip(scores.argmax(1), 1 + lengths // HOP, strict=True)
+    said = (path[:frames].unique_consecutive().tolist() for path, frames in paths)
+    return ["".join(LETTERS[number] for number in numbers if number) for numbers in said]
+
+
 def compute_loss(model: Recogniser, batch: dict) -> dict:
-    scores, frames, texts = model(batch["audio"]), 1 + batch["lengths"] // HOP, batch["txt"]
+    scores, texts = model(batch["audio"]), batch["txt"]
     letters = torch.tensor([LETTERS.index(letter) for text in texts for letter in text])
-    lengths = torch.tensor([len(text) for text in texts])
-    loss = nn.functional.ctc_loss(
-        scores.permute(2, 0, 1), letters.to(scores.device), frames, lengths
-    )
+    lengths = 1 + batch["lengths"] // HOP, torch.tensor([len(text) for text in texts])
+    loss = nn.functional.ctc_loss(scores.permute(2, 0, 1), letters.to(scores.device), *lengths)
     if model.training:
         return {"loss": loss}
-    paths = (
-        path[:n].unique_consecutive() for path, n in zip(scores.argmax(1), frames, strict=True)
-    )
-    heard = ["".join(LETTERS[number] for number in path.tolist() if number) for path in paths]
-    return {"loss": loss, "output": heard, "target": texts}
+    return {"loss": loss, "output": heard_in(scores, batch["lengths"]), "target": texts}
+
+
+def transcribe(shards: str, output: str) -> None:
+    """Write a text for each sound of shards that need no transcripts."""
+
+    def listen(model: Recogniser, batch: dict) -> dict:
+        return {"output": heard_in(model(batch["audio"]), batch["lengths"])}
+
+    changes = {"transform": Audio(RATE), "compute_loss": listen, "metrics": None}
+    predict("runs/speech", by_duration(shards), output, model=Recogniser, **changes)
 
 
 def by_duration(shards: str) -> DataSource:
@@ -99,3 +109,4 @@ if __name__ == "__main__":
     if not os.path.exists("tones"):
         make_data("tones")
     print(f"Word error rate: {main('tones')['val_wer']:.1%}")
+    transcribe("tones/val", "transcripts.parquet")

@@ -268,6 +268,12 @@ def test_speech_recognition():
     metrics = example.main("tones", loader_workers=0, trackers=[])
     assert metrics["val_wer"] < 0.1 and metrics["val_samples"] == 40
     assert metrics["samples_seen"] == 8 * 400
+    pack(
+        ({"flac": example.spoken(number)["flac"]} for number in range(6)), "unknown", shuffle=False
+    )
+    example.transcribe("unknown", "heard.parquet")
+    heard = pq.read_table("heard.parquet").sort_by("key")["output"].to_pylist()
+    assert word_error_rate(heard, [example.spoken(number)["txt"] for number in range(6)]) < 0.1
 
     early = example.main(
         "tones", loader_workers=0, trackers=[], name="early", epochs=None, max_steps=14

@@ -285,7 +285,9 @@ def _survey_shard(shard: OpenTar, selected: Sequence[int] | None, options: Optio
     def read(number: int) -> tuple[dict[str, int], Sample]:
         _, fields, extents = shard.offsets.look_up(number)
         holder, _ = locate(options.label_field.split("."), fields)
-        sample = shard.read(number, fields if options.verify else [holder, *fields_among(fields)])
+        sample = shard.read(
+            number, fields if options.verify else [holder or "", *fields_among(fields)]
+        )
         return dict(zip(fields, extents[1::2], strict=True)), sample
 
     numbers = range(shard.summary.samples) if selected is None else selected
@@ -314,6 +316,7 @@ def _survey_samples(samples: Iterable[tuple[dict[str, int], Sample]], options: O
 
     label_field, verify = options.label_field, options.verify
     open_image = rgb_opener(options.white if verify else None)
+    preset = options.made_transform() if verify and options.preset in ("audio", "video") else None
     part = Survey([0])
     previous = None
     for fields, sample in samples:
@@ -323,7 +326,7 @@ def _survey_samples(samples: Iterable[tuple[dict[str, int], Sample]], options: O
         examples = part.examples.setdefault(frozenset(fields), [])
         if len(examples) < _EXAMPLES:
             examples.append(describe(dict.fromkeys(fields) | sample))
-        media = fields_among(fields)
+        media, faults = fields_among(fields), len(part.bad_samples)
         for name in fields if verify else media:
             try:
                 value = decode_field(sample, name, False, open_image)
@@ -336,6 +339,11 @@ def _survey_samples(samples: Iterable[tuple[dict[str, int], Sample]], options: O
             except ValueError as error:
                 is_named = isinstance(error, SampleError)
                 part.bad_samples.append(str(error if is_named else bad_field(sample, name, error)))
+        try:
+            if preset and len(part.bad_samples) == faults:  # Its file may be of the other kind.
+                preset(sample)
+        except SampleError as error:
+            part.bad_samples.append(str(error))
         try:
             label = read_label(dict.fromkeys(fields) | sample, label_field)
         except SampleError as error:

@@ -29,7 +29,8 @@ def open_track(data: bytes, kind: Literal["audio", "video"]) -> Iterator[Any]:
     try:
         container = av.open(io.BytesIO(data), "r", options=options)
     except (av.FFmpegError, OSError):
-        raise ValueError(f"it is no whole {_IN_WORDS[kind]}" if data else "it is empty") from None
+        cause = f"it is no whole {_IN_WORDS[kind]}. If it is of another format, convert it"
+        raise ValueError(cause if data else "it is empty") from None
     with container:
         stream: Any = container.streams.best(kind)
         stream = stream or next((each for each in container.streams if each.type == kind), None)
@@ -38,8 +39,8 @@ def open_track(data: bytes, kind: Literal["audio", "video"]) -> Iterator[Any]:
         if stream.codec_context is None:
             raise ValueError("FFmpeg has no decoder for its codec")
         stream.codec_context.thread_count = 1
-        index = stream.index_entries
-        if _is_mp4(stream) and len(index) and index[-1].pos + index[-1].size > len(data):
+        indexes = [each.index_entries for each in container.streams] if is_mp4(stream) else []
+        if any(len(index) and index[-1].pos + index[-1].size > len(data) for index in indexes):
             raise ValueError("it is cut short")
         try:
             yield stream
@@ -50,8 +51,8 @@ def open_track(data: bytes, kind: Literal["audio", "video"]) -> Iterator[Any]:
 def check_end(stream: Any, end_s: float, slack_s: float = SLACK_S) -> None:
     """Refuse a file whose header promises more than a track that ends at this time has."""
     container = stream.container
-    if _is_mp4(stream) or container.duration_estimation_method != "stream":
-        return  # An mp4's index has vouched for it, and the others promise nothing.
+    if is_mp4(stream) or container.duration_estimation_method != "stream":
+        return
     promised_s = (container.duration or 0) / av.time_base
     if end_s < promised_s - slack_s and len(container.streams) > 1:  # another may be longer
         container.seek(int(end_s / stream.time_base), stream=stream)
@@ -62,5 +63,6 @@ def check_end(stream: Any, end_s: float, slack_s: float = SLACK_S) -> None:
         raise ValueError(f"it is cut short, at {end_s:.2f} of {promised_s:.2f} s")
 
 
-def _is_mp4(stream: Any) -> bool:
+def is_mp4(stream: Any) -> bool:
+    """An mp4 has an index of all its packets, so none can go missing unseen."""
     return bool(stream.container.format.name.startswith("mov"))

@@ -20,14 +20,14 @@ import numpy as np
 import soundfile
 import soxr
 
-from ray_wds.shards.ffmpeg import SLACK_S, check_end, open_track
-from ray_wds.shards.media import Facts
+from ray_wds.shards.ffmpeg import SLACK_S, check_end, is_mp4, open_track
 
 VERSIONS = av.ffmpeg_version_info, soxr.__version__
 LONGEST_S = 3600  # that is decoded at once
 _MOST_VALUES = 1 << 29  # likewise, over all channels: an hour of stereo at 48 kHz fits
 
 _LOSSLESS = (b"RIFF", b"RIFX", b"RF64", b"riff", b"fLaC", b"FORM", b"NIST")
+_PLAIN = ("PCM", "FLOAT", "DOUBLE", "ULAW", "ALAW")
 _UNKNOWN = 0x7F000000  # a size from here on is what a writer to a pipe puts, who cannot know
 _SHORT_CHUNK = re.compile(r"(?:data|SSND) : (\d+) \(should be \d+\)")  # in libsndfile's log
 _FILTER_REACH = 128  # soxr's, in samples of the lower rate
@@ -35,7 +35,8 @@ _FILTER_REACH = 128  # soxr's, in samples of the lower rate
 # so many seconds, and mp3 so many bytes, since a frame's data may begin 511 before it.
 _WARM_UP = {"opus": (0.5, 0), "mp3": (0, 700)}
 _WARM_UP_PACKETS, _WARM_UP_MOST_S = 3, 0.7
-_EVEN = ("aac", "opus", "flac")  # their packets are of one length, and their stamps may be off
+_EVEN = ("aac", "opus")  # their packets are of one length, and their stamps may be rounded
+_FIRST_PAGE = b"OggS\0\2"
 _TAIL_S, _TAIL_PACKETS = 0.2, 4  # that are read, and decoded, to find the last sample
 _DRIFT = 0.01  # the share by which a recorder's time stamps may run ahead of its samples
 
@@ -54,7 +55,7 @@ class Sound(ABC):
     def _decode(self, start: int, stop: int | None) -> np.ndarray:
         """Return channels x frames. Without a `stop` that is all, and with one up to the end."""
 
-    def facts(self) -> Facts:
+    def facts(self) -> dict[str, float]:
         duration = self._frames(exact=False) / self.rate
         return {"duration": duration, "sample_rate": self.rate, "channels": self.channels}
 
@@ -108,7 +109,8 @@ def open_sound(data: bytes, stack: contextlib.ExitStack) -> Sound:
     with contextlib.suppress(soundfile.LibsndfileError):  # FFmpeg knows more codecs
         if data.startswith(_LOSSLESS):
             file = stack.enter_context(soundfile.SoundFile(io.BytesIO(data)))
-            if file.frames < 1 << 62:  # A flac that was written to a pipe states no length.
+            # A flac that was written to a pipe states no length.
+            if file.subtype.startswith(_PLAIN) and file.frames < 1 << 62:
                 return _Lossless(file)
     return _Lossy(data, stack)
 
@@ -164,7 +166,8 @@ class _Lossy(Sound):
     """Its first frames tell its rate, and time stamps its places. A header may misstate both."""
 
     def __init__(self, data: bytes, stack: contextlib.ExitStack) -> None:
-        if data.startswith(b"OggS") and _ends_inside_page(data):
+        is_ogg = data.startswith(b"OggS")
+        if is_ogg and _ends_inside_page(data):
             raise ValueError("it is cut short")
         self._open = lambda: stack.enter_context(open_track(data, "audio"))
         self._stream = stream = self._open()
@@ -177,6 +180,9 @@ class _Lossy(Sound):
         # The first frame begins after the samples that only prime the decoder.
         self._origin, self._lead = first.pts, first.samples
         self._step = head[-1].samples if self._codec in _EVEN else 1
+        # Elsewhere stamps are too coarse, or wrong after a seek, or begin anew as Ogg files chain.
+        is_exact = self._codec in ("mp3", *_EVEN) or (self._codec == "vorbis" and is_ogg)
+        self._can_seek = is_exact and not (is_ogg and data.count(_FIRST_PAGE) > 1)
 
         whole_s = (container.duration or 0) / av.time_base
         self._header_s = stream.duration * self._tick_s if stream.duration else whole_s
@@ -185,6 +191,8 @@ class _Lossy(Sound):
         self._trusts_header = is_stated and stated_bytes < len(data) * (1 + _DRIFT)
 
     def _frames(self, exact: bool) -> int:
+        if not self._can_seek:
+            return int(self._decode(0, None).shape[1])
         if self._trusts_header and not exact:
             return round(self._header_s * self.rate)
         packets = deque(self._packets_from(self._header_s - _TAIL_S), maxlen=_TAIL_PACKETS)
@@ -192,14 +200,16 @@ class _Lossy(Sound):
         return self._end(last.pts, last.samples)
 
     def _decode(self, start: int, stop: int | None) -> np.ndarray:
-        self._check_length((stop or self._header_s * self.rate) - start)
-        if start > _WARM_UP_MOST_S * self.rate:
+        seeks = self._can_seek and start > _WARM_UP_MOST_S * self.rate
+        self._check_length((stop or self._header_s * self.rate) - (start if seeks else 0))
+        if seeks:
             frames = _decoded(self._warmed_up(start / self.rate))
         else:
             frames = self._unread or _decoded(self._packets_from(0))
         self._unread, first, fifo = None, _first(frames), av.AudioFifo()
         begin = self._place(first.pts)
-        wanted = (stop or self._most_frames + 1) - begin
+        skipped, count = max(0, start - begin), (stop or self._most_frames + 1) - start
+        wanted = skipped + count
         for frame in itertools.chain([first], frames):
             stamp, frame.pts = frame.pts, None  # or the fifo would refuse stamps that were rounded
             fifo.write(frame)
@@ -209,9 +219,9 @@ class _Lossy(Sound):
         else:
             wanted = self._end(stamp, frame.samples) - begin
         gap = max(wanted - fifo.samples, begin - start)
-        if gap > max(SLACK_S * self.rate, _DRIFT * wanted):
-            raise ValueError(f"it has a gap of {gap / self.rate:.2f} s")
-        return _as_channels(fifo.read())[:, max(0, start - begin) : stop and stop - begin]
+        if gap > max(SLACK_S * self.rate, _DRIFT * wanted) and not is_mp4(self._stream):
+            raise ValueError(f"it lacks {gap / self.rate:.2f} s of its sound")
+        return _as_channels(fifo.read())[:, skipped : skipped + count]
 
     def _place(self, stamp: int) -> int:
         """Return the number of a frame's first sample."""
@@ -256,7 +266,7 @@ def _first(frames: Iterator[Any]) -> Any:
 
 
 def _decoded(packets: Iterable[Any]) -> Iterator[Any]:
-    """Yield the frames. The last packet may be no sound, as a tag at the end of an mp3 is not."""
+    """Yield the frames. An mp3 may have any junk at its end, and tags where two were joined."""
     failure = None
     for packet in packets:
         if failure and packet.size:
@@ -264,7 +274,7 @@ def _decoded(packets: Iterable[Any]) -> Iterator[Any]:
         try:
             yield from packet.decode()
         except av.InvalidDataError as error:
-            failure = error
+            failure = None if bytes(packet).startswith((b"ID3", b"TAG")) else error
 
 
 def _as_channels(frame: Any) -> np.ndarray:

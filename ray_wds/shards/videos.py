@@ -11,7 +11,6 @@ import numpy as np
 from av.video.reformatter import VideoReformatter
 
 from ray_wds.shards.ffmpeg import MOST_PIXELS, SLACK_S, check_end, open_track
-from ray_wds.shards.media import Facts
 from ray_wds.shards.shard import Turn
 
 VERSIONS = av.ffmpeg_version_info
@@ -66,7 +65,7 @@ class OpenVideo:
         self._last_s = last_s or self.period_s
         check_end(stream, self._stamps[-1] * tick_s + self._last_s, SLACK_S + gaps.max())
 
-    def facts(self) -> Facts:
+    def facts(self) -> dict[str, float]:
         height, width = self.size
         duration, fps = round(float(self._times[-1]) + self._last_s, 6), round(1 / self.period_s, 2)
         return {"duration": duration, "width": width, "height": height, "fps": fps}

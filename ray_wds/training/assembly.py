@@ -192,7 +192,18 @@ def find_batch_transform(config: TrainConfig, device: torch.device) -> Callable[
     alphas = ((v2.MixUp, config.mixup), (v2.CutMix, config.cutmix))
     classes = config.num_classes
     mix = v2.RandomChoice([kind(alpha=float(a), num_classes=classes) for kind, a in alphas if a])
-    return lambda batch: mix(*split_pair(own(batch)))
+
+    def mixed(batch: Any) -> Any:
+        inputs, labels = split_pair(own(batch))
+        if getattr(inputs, "ndim", None) not in (2, 5):
+            return mix(inputs, labels)
+        if inputs.ndim == 2 and config.cutmix:
+            raise ConfigError("cutmix cuts boxes out of images or videos. For sounds, use mixup.")
+        as_images = inputs.flatten(1, 2) if inputs.ndim == 5 else inputs[:, None, None]
+        as_images, labels = mix(as_images, labels)
+        return as_images.view(inputs.shape), labels
+
+    return mixed
 
 
 def _own_batch_transform(config: TrainConfig, device: torch.device) -> Callable[[Any], Any]:

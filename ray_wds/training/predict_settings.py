@@ -22,7 +22,11 @@ from ray_wds.training.named import load, resolve
 from ray_wds.training.train_config import TrainConfig, top_key, with_changes
 from ray_wds.vision import ImageClassification
 
-ARGUMENTS = ("model_args", "transform_args", "loss_args")
+ARGUMENTS = {  # and the keys that name what takes them
+    "model_args": ("model",),
+    "transform_args": ("transform", "val_transform", "preset"),
+    "loss_args": ("loss", "compute_loss"),
+}
 CALLABLES = (
     "model",
     "transform",
@@ -132,6 +136,7 @@ def settings_for(
     Of the checkpoint, only `keys` are taken.
     """
     saved, data = upgrade_run_record(dict(parts))
+    changes = _by_entry(changes)
     given = with_changes({}, changes)
     values = {k: v for k, v in _recorded_values(saved, data, given).items() if k in keys}
 
@@ -184,6 +189,15 @@ def settings_for(
     collate = plain(config.val_collate_fn or config.collate_fn)
     is_the_runs = collate == (saved.get("val_collate_fn") or saved.get("collate_fn"))
     return Settings(config, lacks_loss, data["grouped"] and is_the_runs, notices)
+
+
+def _by_entry(changes: Mapping[str, Any]) -> dict[str, Any]:
+    """Have a dict of arguments change only those, unless what takes them is replaced too."""
+    spread = dict(changes)
+    for key, takers in ARGUMENTS.items():
+        if isinstance(changes.get(key), Mapping) and changes.keys().isdisjoint(takers):
+            spread = {f"{key}.{name}": each for name, each in spread.pop(key).items()} | spread
+    return spread
 
 
 def _encodings(encode: Any, model: Any, batch: Any) -> dict[str, Any]:

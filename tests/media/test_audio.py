@@ -31,6 +31,7 @@ KINDS = {  # the name -> its rate, channels, and how it is encoded
     "opus": (48_000, 2, "opus", {}),
     "opus for speech": (16_000, 1, "opus", {"b": "24k", "application": "voip"}),
     "webm": (48_000, 1, "webm", {}),
+    "flac in ogg": (44_100, 1, "opus", {"codec": "flac"}),
     "m4a": (44_100, 2, "m4a", NO_NOISE),
     "m4a of 8 channels": (32_000, 8, "m4a", NO_NOISE),
 }
@@ -116,6 +117,19 @@ def test_files_as_tools_leave_them():
         for transform in (Audio(), Audio(seconds=1)):
             expected = sound_of(clean, transform)
             np.testing.assert_allclose(sound_of(odd, transform), expected, atol=1e-6, err_msg=what)
+
+
+def test_files_that_were_joined_give_all_their_sound():
+    for name in ("ogg", "mp3"):
+        first, second = made(name)[0], made(name, 2)[0]
+        whole = sound_of(first + second)
+        assert 6.3 <= len(whole) / RATE < 6.5
+        last = sound_of(first + second, Audio(seconds=1), __part__=1, __parts__=2)
+        np.testing.assert_allclose(last, whole[-RATE:], atol=1e-4)
+
+
+def test_mp3_in_a_wav():
+    assert len(sound_of(sound_file(voice(2, RATE), RATE, "wav", "libmp3lame"))) >= 2 * RATE
 
 
 def test_a_batch_is_padded_with_zeros(tmp_path):

@@ -188,6 +188,11 @@ def test_validation_and_predict_average_the_clips_on_any_ranks(shards, kind, tmp
     rows = pq.read_table(tmp_path / "out.parquet").to_pydict()
     assert rows["key"] == list("0123456789") and scores["val_loss"] == pytest.approx(loss, rel=1e-4)
     assert rows["probability"] == pytest.approx(outputs.softmax(1).amax(1).tolist(), rel=1e-4)
+    middle = predict(
+        tmp_path / "run", shards[kind], None, model=pooling, transform_args={"clips": 1}
+    )
+    loss = nn.functional.cross_entropy(model(inputs[1::3]), labels[::3]).item()
+    assert middle["val_loss"] == pytest.approx(loss, rel=1e-4)
 
 
 @pytest.mark.parametrize("kind", ["audio", "video"])
@@ -197,6 +202,25 @@ def test_a_run_resumes_to_the_same_weights(shards, kind, tmp_path):
     train_loop(config)
     train_loop(config | {"name": "unbroken"})
     assert_same_weights(tmp_path / "run", tmp_path / "unbroken")
+
+
+@pytest.mark.parametrize(
+    ("kind", "key"), [("audio", "mixup"), ("video", "mixup"), ("video", "cutmix")]
+)
+def test_mixing_keeps_each_input_with_its_labels(shards, kind, key, tmp_path):
+    def by_label(inputs, labels):
+        return labels.float().view(-1, *[1] * (inputs.ndim - 1)).expand(inputs.shape), labels
+
+    def compute_loss(model, batch):
+        inputs, shares = batch
+        if shares.ndim == 2:
+            mixed.append(shares.amax(1).min() < 1)
+            torch.testing.assert_close(inputs.flatten(1).mean(1), shares @ torch.arange(3.0))
+        return model(inputs).sum()
+
+    mixed, config = [], config_of(shards, kind, tmp_path) | {"val_shards": None, key: 4}
+    train_loop(config | {"batch_transform": by_label, "compute_loss": compute_loss})
+    assert any(mixed)
 
 
 def test_with_fields_the_preset_gives_dicts(shards, tmp_path):
@@ -212,7 +236,9 @@ def test_with_fields_the_preset_gives_dicts(shards, tmp_path):
         assert dicts["val_loss"] == pytest.approx(pairs["val_loss"])
 
 
-@pytest.mark.parametrize("key", [{"image_size": 8}, {"image_field": "png"}, {"augment": "augmix"}])
+@pytest.mark.parametrize(
+    "key", [{"image_size": 8}, {"image_field": "png"}, {"augment": "augmix"}, {"cutmix": 1}]
+)
 def test_keys_for_images_are_refused(shards, key, tmp_path):
     with pytest.raises(ConfigError, match=next(iter(key))):
         train_loop(config_of(shards, "audio", tmp_path) | key)
@@ -243,6 +269,7 @@ def test_inspect_names_bad_files(run):
     shown = run("inspect", shards, status=1)
     assert "bad: 2.flac" in shown and "1.flac" not in shown
     assert "bad: 1.flac" in run("inspect", shards, "--verify", status=1)
+    assert "has no video" in run("inspect", shards, "--verify", "--preset", "video", status=1)
 
 
 @pytest.mark.parametrize(("kind", "argument"), [("audio", "seconds=0.5"), ("video", "frames=2")])

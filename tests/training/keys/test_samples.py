@@ -223,7 +223,7 @@ def test_augment_takes_a_policys_name_and_refuses_what_it_cannot_reach(train, pi
     policy = ImageClassification("plain", train=True, augment=v2.RandAugment())
     augmented = images_of(pictures["train_shards"], policy)
     assert_given(train(**pictures, augment="randaugment"), augmented, normalised(PHOTOS))
-    with pytest.raises(ConfigError, match="does not go with a transform of your own"):
+    with pytest.raises(ConfigError, match="does not go with another transform"):
         train(augment="randaugment", name="own")
 
 
