@@ -20,6 +20,7 @@ if TYPE_CHECKING:
         is_distributed_trainable,
         report,
     )
+    from ray_wds.launch.sweep_resume import extend_sweep
     from ray_wds.launch.tune_creator import DistributedTrainableCreator
     from ray_wds.loader.decoding import decode
     from ray_wds.loader.loader import Loader
@@ -50,6 +51,7 @@ __all__ = [
     "decode",
     "distributed_checkpoint_dir",
     "export",
+    "extend_sweep",
     "is_distributed_trainable",
     "map_shards",
     "pack",
@@ -73,6 +75,7 @@ _HOMES = {
     "decode": "loader.decoding",
     "distributed_checkpoint_dir": "launch.reporting",
     "export": "training.exporting",
+    "extend_sweep": "launch.sweep_resume",
     "is_distributed_trainable": "launch.reporting",
     "map_shards": "launch.mapping",
     "pack": "source.pack",

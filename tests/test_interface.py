@@ -71,6 +71,7 @@ PUBLIC = {
     "decode": "sample allow_pickle images white",
     "distributed_checkpoint_dir": "step disable",
     "export": "checkpoint folder ema trust config_changes",
+    "extend_sweep": "tuner num_samples epochs max_steps",
     "is_distributed_trainable": "",
     "map_shards": (
         "source function output batch_size num_workers use_gpu num_gpus_per_worker "
@@ -92,7 +93,8 @@ FLAGS = {
     "demo": "folder address",
     "train": f"config {CLUSTER} {PUBLIC['TrainConfig']}",
     "tune": (
-        f"config {CLUSTER} search trials scheduler metric time_budget_s {PUBLIC['TrainConfig']}"
+        f"config {CLUSTER} search trials scheduler grace_period reduction_factor searcher metric "
+        f"time_budget_s {PUBLIC['TrainConfig']}"
     ),
     "predict": (
         f"config {CLUSTER} {SHARDS} output ema trust val_select "

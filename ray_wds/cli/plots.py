@@ -5,6 +5,7 @@ It reads what was reported from the folder, also while that is still running.
 
 import contextlib
 import io
+import itertools
 import json
 import math
 import re
@@ -21,6 +22,7 @@ from matplotlib.ticker import MaxNLocator
 
 from ray_wds.base.errors import ConfigError, printable, shortened, unknown
 from ray_wds.launch.sweep_files import Ranking
+from ray_wds.launch.sweep_resume import LENGTHS, json_lines
 from ray_wds.training.storage_path import StoragePath
 from ray_wds.training.validation import mode_of
 
@@ -80,7 +82,7 @@ def _read_run(folder: StoragePath) -> History:
     if not folder.exists() or folder.is_file():
         raise ConfigError(f"{folder} is not a folder. Name that of a run or a sweep.")
     if (folder / _METRICS_FILE).is_file():
-        rows = [_numbers(row) for row in _json_lines(folder / _METRICS_FILE)]
+        rows = [_numbers(row) for row in json_lines(folder / _METRICS_FILE)]
     elif (folder / _TUNE_RESULTS).is_file():
         rows = _read_trial(folder).rows
     else:
@@ -106,7 +108,7 @@ def _read_trial(folder: StoragePath) -> History:
     rows: list[Row] = []
     scored: dict[str, float] = {}
     iteration = None
-    for result in _json_lines(folder / _TUNE_RESULTS):
+    for result in json_lines(folder / _TUNE_RESULTS):
         row = _numbers(result)
         row.setdefault("step", row.get("training_iteration", len(rows)))
         scores = {name: value for name, value in row.items() if name.startswith("val_")}
@@ -120,14 +122,6 @@ def _read_trial(folder: StoragePath) -> History:
     with contextlib.suppress(ValueError):  # Tune is just writing it.
         config = json.loads((folder / _TUNE_PARAMS).read())
     return History(folder.name.removeprefix("trial_"), rows, dict(_flat(config)))
-
-
-def _json_lines(file: StoragePath) -> Iterator[dict[str, Any]]:
-    for line in file.read().splitlines() if file.is_file() else []:
-        with contextlib.suppress(ValueError):  # A kill may have cut it short.
-            row = json.loads(line)
-            if isinstance(row, dict):
-                yield row
 
 
 def _metrics_of_checkpoints(folder: StoragePath) -> Iterator[dict[str, Any]]:
@@ -166,7 +160,9 @@ def figure_of(folder: StoragePath, metric: str | None, mode: str | None) -> Figu
         if mode is not None:
             raise ConfigError(f"--mode ranks a sweep's trials, and {folder} is not a sweep.")
         return _run_figure(_read_run(folder), metric)
-    ranked_by, its_mode, _ = Ranking.read(folder) or (None, None, None)
+    ranked_by, its_mode, searched = Ranking.read(folder) or (None, None, list(LENGTHS))
+    for trial, key in itertools.product(trials, LENGTHS.keys() - searched):
+        trial.settings.pop(key, None)  # A trial that had stopped was not made longer.
     reported = _reported(trials)
     if not reported:
         raise ConfigError(f"No trial in {folder} has reported yet.")

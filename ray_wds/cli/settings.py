@@ -37,7 +37,10 @@ class TrainOptions(ClusterOptions):
 
 @dataclass(frozen=True, kw_only=True)
 class TuneOptions(ClusterOptions):
-    """Sweep training settings. Running again under the same --name continues the sweep."""
+    """Sweep training settings. Running again under the same --name continues the sweep.
+
+    With more --trials or --epochs, that extends it.
+    """
 
     search: tuple[str, ...] = ()
     """What to vary: KEY=LOW:HIGH, KEY=log:LOW:HIGH, KEY=A,B,C or KEY=grid:A,B,C. A KEY may be
@@ -46,6 +49,12 @@ class TuneOptions(ClusterOptions):
     """Random draws; each is repeated for every point of a grid."""
     scheduler: Literal["random", "asha", "pbt"] = "random"
     """random runs every trial to its end, asha stops weak ones, pbt clones strong ones."""
+    grace_period: int | None = None
+    """For asha: the validations that every trial gets; 1 by default."""
+    reduction_factor: float | None = None
+    """For asha: one trial in so many goes on, for so many times as long; 2 by default."""
+    searcher: Literal["random", "optuna"] = "random"
+    """optuna (that extra) draws near the settings that scored well."""
     metric: str | None = None
     """What to rank by: by default best_metric, or else val_acc (val_loss with compute_loss)."""
     time_budget_s: float | None = None

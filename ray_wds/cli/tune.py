@@ -30,7 +30,7 @@ _LONGEST_VALUE = 24
 def main(arguments: list[str]) -> int:
     options, config = parse_with_config(TuneOptions, "tune", arguments)
     from ray_wds.launch.jobs import run_folder
-    from ray_wds.launch.sweep import Sweep
+    from ray_wds.launch.sweep import Sweep, over_seeds
 
     flags = {name: getattr(options, name) for name in TuneOptions.__annotations__}
     with saying_if_stopped(resume_hint(config)), _live_table() as show:
@@ -40,6 +40,14 @@ def main(arguments: list[str]) -> int:
     for trial in trials:
         if trial.error:
             say(f"Trial {trial.name} failed: {tidy(trial.error)}")
+    if any(word.startswith("seed=grid:") for word in options.search) and trials:
+        settings = over_seeds(trials, ranking.mode)
+        say()
+        table(
+            [f"mean {ranking.metric}", "deviation", "seeds", *settings[0].values],
+            [(s.mean, s.deviation, len(s.scores), *s.values.values()) for s in settings],
+        )
+        trials = settings[0].trials
     if not trials or trials[0].checkpoint is None:
         say("No trial reached a score.")
         return 1

@@ -11,7 +11,7 @@ import json
 import os
 import signal
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -224,6 +224,72 @@ def raising_on_restore(as_error: Callable[[Exception], Exception]) -> Iterator[N
         yield
     finally:
         controller.resume = resume
+
+
+@contextlib.contextmanager
+def watching_trials(
+    on_restore: Callable[[Any, list[Any]], None], on_add: Callable[[Any], None]
+) -> Iterator[None]:
+    """Tell of trials before Tune queues them, and store the sweep as soon as one comes or ends.
+
+    `on_restore` gets the controller and the stored trials. By itself, Tune stores a sweep every
+    ten seconds or more, so that a kill would make it draw again what it has begun.
+    """
+    controller = _find("ray.tune.execution.tune_controller", "TuneController")
+    usual = {n: getattr(controller, n) for n in ("_requeue_restored_trials", "add_trial", "step")}
+    stored = 0, 0
+
+    def _requeue_restored_trials(self: Any, trials: list[Any], resume_config: Any) -> None:
+        on_restore(self, trials)
+        usual["_requeue_restored_trials"](self, trials, resume_config)
+
+    def add_trial(self: Any, trial: Any) -> None:
+        on_add(trial)
+        usual["add_trial"](self, trial)
+
+    def step(self: Any) -> None:
+        nonlocal stored
+        usual["step"](self)
+        counts = len(self._trials), len(self._stopped_trials)
+        if counts != stored:
+            stored = counts
+            self.checkpoint(force=True, wait=True)
+
+    for method in (_requeue_restored_trials, add_trial, step):
+        setattr(controller, method.__name__, method)
+    try:
+        yield
+    finally:
+        for name, method in usual.items():
+            setattr(controller, name, method)
+
+
+def change_config(trial: Any, changes: Mapping[str, Any]) -> None:
+    """Tune keeps a second config with placeholders, from which it makes the first anew."""
+    trial._Trial__unresolved_config = trial._Trial__unresolved_config | changes
+    trial.set_config(trial.config | changes)
+
+
+def draws_of(search: Any) -> int:
+    """Return the `num_samples` of a restored search algorithm."""
+    iterators = getattr(search, "_iterators", None)
+    return int(iterators[0].num_samples if iterators else search.total_samples)
+
+
+def set_draws(search: Any, draws: int, trials: int) -> None:
+    """Change a restored search algorithm's `num_samples`. The sweep has so many trials."""
+    before = draws_of(search)
+    search._total_samples = search.total_samples * draws // before  # A grid has several a draw.
+    search._finished = search._finished and draws == before
+    for iterator in getattr(search, "_iterators", ()):
+        iterator.num_samples = draws
+        iterator.num_samples_left += draws - before
+    if hasattr(search, "_counter"):  # Its file may be newer than the list of trials.
+        search._counter = trials
+
+
+def is_restored(tuner: Any) -> bool:
+    return bool(tuner._local_tuner._is_restored)
 
 
 def trial_configs(sweep_state: bytes) -> list[dict[str, Any]]:

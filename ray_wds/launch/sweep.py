@@ -5,11 +5,14 @@ nothing in this package, so that a later release continues the sweep wherever it
 """
 
 import contextlib
+import importlib.util
 import logging
 import math
 import shutil
 import signal
+import statistics
 import threading
+import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,12 +21,13 @@ from typing import TYPE_CHECKING, Any, Literal
 from ray_wds.base import migrations
 from ray_wds.base.environment import environment
 from ray_wds.base.errors import ConfigError
-from ray_wds.base.values import format_size
+from ray_wds.base.values import as_count, as_optional_count, format_size
 from ray_wds.launch import jobs, ray_private, sweep_files
 from ray_wds.launch.channel import Channel
 from ray_wds.launch.cluster import ClusterOptions, Workers, cluster_for, quieten_worker
 from ray_wds.launch.loop import train_loop
 from ray_wds.launch.sweep_files import Ranking
+from ray_wds.launch.sweep_resume import LENGTHS, continuing
 from ray_wds.launch.sweep_space import Space, check_space, first_trial, parse_space
 from ray_wds.loader.stages import cache_key_of
 from ray_wds.storage.cache import Cache
@@ -32,7 +36,14 @@ from ray_wds.training import assembly, transforms
 from ray_wds.training.errors import PreemptedError
 from ray_wds.training.preflight import check_metric
 from ray_wds.training.storage_path import StoragePath
-from ray_wds.training.train_config import TrainConfig, changed, takes_pairs
+from ray_wds.training.train_config import (
+    TrainConfig,
+    changed,
+    own_parts,
+    set_of_metric,
+    takes_pairs,
+    top_key,
+)
 
 if TYPE_CHECKING:
     from ray_wds.launch.sweep_watcher import Overview
@@ -44,6 +55,7 @@ _TUNE_ENVIRONMENT = {
     "TUNE_WARN_EXCESSIVE_EXPERIMENT_CHECKPOINT_SYNC_THRESHOLD_S": "0",
     "TUNE_DISABLE_SIGINT_HANDLER": "1",  # See `_raising_on_ctrl_c`.
 }
+_SIGNS = {"min": 1, "max": -1}
 _DECODED_CACHE_SHARE = 0.5  # of a node's memory, since pixels that come from a disk gain little
 
 
@@ -59,6 +71,42 @@ class TrialResult:
     error: str | None
 
 
+@dataclass(frozen=True)
+class Setting:
+    """The trials that differ only in their seed, the best first."""
+
+    trials: list[TrialResult]
+
+    @property
+    def values(self) -> dict[str, Any]:
+        return {key: value for key, value in self.trials[0].values.items() if key != "seed"}
+
+    @property
+    def scores(self) -> list[float]:
+        return [trial.score for trial in self.trials if trial.score is not None]
+
+    @property
+    def mean(self) -> float | None:
+        return statistics.fmean(self.scores) if self.scores else None
+
+    @property
+    def deviation(self) -> float | None:
+        return statistics.stdev(self.scores) if len(self.scores) > 1 else None
+
+
+def over_seeds(trials: list[TrialResult], mode: str) -> list[Setting]:
+    """Rank the settings of ranked trials by their mean. One with a seed that failed comes last."""
+    groups: dict[str, list[TrialResult]] = {}
+    for trial in trials:
+        groups.setdefault(repr(Setting([trial]).values), []).append(trial)
+
+    def place(setting: Setting) -> tuple[bool, float]:
+        has_failed = any(trial.error or trial.score is None for trial in setting.trials)
+        return has_failed, math.inf if setting.mean is None else _SIGNS[mode] * setting.mean
+
+    return sorted(map(Setting, groups.values()), key=place)
+
+
 @dataclass(frozen=True, kw_only=True)
 class Sweep:
     """A search over `config`. The other fields are the flags of `ray-wds tune`."""
@@ -68,6 +116,9 @@ class Sweep:
     search: tuple[str, ...]
     trials: int
     scheduler: Literal["random", "asha", "pbt"]
+    grace_period: int | None
+    reduction_factor: float | None
+    searcher: Literal["random", "optuna"]
     metric: str | None
     time_budget_s: float | None
 
@@ -88,6 +139,7 @@ class Sweep:
             )
         space = parse_space(self.search, config)
         check_space(config, space, self.scheduler)
+        self._check_options(space)
         metric = self.metric or default_metric(config)
         check_metric(first_trial(config, space), "metric", metric)
         largest_trial = _largest_trial(config, space)
@@ -99,6 +151,9 @@ class Sweep:
                 from ray_wds.launch.sweep_watcher import Watcher
 
                 logging.getLogger("ray.tune").setLevel(logging.CRITICAL)
+                if self.searcher == "optuna":
+                    importlib.import_module("optuna").logging.set_verbosity(logging.ERROR)
+                    warnings.filterwarnings("ignore", module=r"optuna|ray\.tune\.search")
                 channel = Channel()
                 trainable = self._trainable(workers, ranking, channel)
                 if is_new:
@@ -112,7 +167,26 @@ class Sweep:
                     )
                 watcher = Watcher(ranking, channel, show, config.log_every_s, self.time_budget_s)
                 ray_private.set_callbacks(tuner, [watcher])
-                return ranking, _ranked(_fit(tuner, folder, channel), ranking)
+                lengths = {key: getattr(config, key) for key in LENGTHS if key not in space}
+                with continuing(self.trials, lengths):
+                    return ranking, _ranked(_fit(tuner, folder, channel), ranking)
+
+    def _check_options(self, space: Space) -> None:
+        as_count("--trials", self.trials)
+        if self.scheduler != "asha" and (self.grace_period, self.reduction_factor) != (None, None):
+            raise ConfigError("--grace-period and --reduction-factor need --scheduler asha.")
+        as_optional_count("--grace-period", self.grace_period)
+        if self.reduction_factor is not None and not self.reduction_factor > 1:
+            raise ConfigError(f"--reduction-factor must be over 1, not {self.reduction_factor:g}.")
+        if self.searcher == "optuna":
+            if (
+                self.scheduler == "pbt"
+                or not space
+                or any(d.form == "grid" for d in space.values())
+            ):
+                raise ConfigError("optuna needs a --search without grid:, and no --scheduler pbt.")
+            if not importlib.util.find_spec("optuna"):
+                raise ConfigError("--searcher optuna needs the extra `optuna`.")
 
     def _begin_or_continue(
         self, folder: StoragePath, metric: str, space: Space
@@ -122,6 +196,9 @@ class Sweep:
             "search": self.search,
             "trials": self.trials,
             "scheduler": self.scheduler,
+            "grace_period": self.grace_period,
+            "reduction_factor": self.reduction_factor,
+            "searcher": self.searcher,
             "metric": metric,
             "time_budget_s": self.time_budget_s,
             "max_failures": self.cluster.max_failures,
@@ -131,11 +208,12 @@ class Sweep:
         ranking = recorded or Ranking(metric, ranking_mode(self.config, metric), list(space))
         if began_with is None:
             assembly.new_best(self.config, {})  # This raises if best_metric has no direction.
+            _check_comparable(self.config, metric, space)
             sweep_files.record(folder, ranking, options, self.config)
             log.info("Sweeping in %s.", folder)
         else:
             sweep_files.check_unchanged(folder, ranking, options, self.config, began_with)
-            log.info("Continuing the sweep in %s, with the settings it began with.", folder)
+            log.info("Continuing the sweep in %s.", folder)
         return ranking, began_with is None
 
     def _trainable(self, workers: Workers, ranking: Ranking, channel: Channel) -> Any:
@@ -188,7 +266,8 @@ class Sweep:
             tune_config=tune.TuneConfig(
                 metric=ranking.metric,
                 mode=ranking.mode,
-                scheduler=new_scheduler(self.scheduler, space),
+                scheduler=self._new_scheduler(space),
+                search_alg=self._new_searcher(),
                 num_samples=self.trials,
                 time_budget_s=self.time_budget_s,
                 reuse_actors=True,
@@ -206,6 +285,26 @@ class Sweep:
             ),
         )
 
+    def _new_scheduler(self, space: Space) -> Any:
+        from ray.tune.schedulers import ASHAScheduler
+
+        if self.scheduler != "asha":
+            return _population(space) if self.scheduler == "pbt" else None
+        return ASHAScheduler(
+            max_t=1 << 20,  # A trial ends by itself after its epochs.
+            grace_period=self.grace_period or 1,
+            reduction_factor=self.reduction_factor or 2,
+        )
+
+    def _new_searcher(self) -> Any:
+        from ray.tune.search import BasicVariantGenerator
+
+        if self.searcher == "random":
+            return BasicVariantGenerator(constant_grid_search=True)
+        from ray.tune.search.optuna import OptunaSearch
+
+        return OptunaSearch()
+
 
 def default_metric(config: TrainConfig) -> str:
     return config.best_metric or ("val_acc" if takes_pairs(config) else "val_loss")
@@ -216,6 +315,20 @@ def ranking_mode(config: TrainConfig, metric: str) -> str:
         return assembly.new_best(config, {}).mode
     way_out = f"Pass --best-metric {metric} with --best-mode min or max."
     return assembly.mode_for(config, metric, way_out)
+
+
+def _check_comparable(config: TrainConfig, metric: str, space: Space) -> None:
+    """Less label smoothing, say, gives a lower loss to a model that is no better."""
+    name, bare = set_of_metric(config, metric)
+    is_runs_loss = bare.endswith("_loss") and not (
+        name and own_parts(config, name).get("compute_loss")
+    )
+    for key in space if is_runs_loss else ():
+        if top_key(key) in ("loss", "loss_args", "compute_loss", "global_loss"):
+            raise ConfigError(
+                f"{key} changes what {metric} means, so that cannot rank the trials. Name another "
+                "score with --metric, such as val_acc or one of metrics."
+            )
 
 
 def _largest_trial(config: TrainConfig, space: Space) -> TrainConfig:
@@ -244,14 +357,9 @@ def _room_for_pixels(config: TrainConfig, is_local: bool) -> int:
     return int(_DECODED_CACHE_SHARE * min(sizes, default=0))  # A cluster may have no worker yet.
 
 
-def new_scheduler(name: str, space: Space) -> Any:
+def _population(space: Space) -> Any:
     from ray import tune
 
-    if name == "asha":
-        # A trial ends by itself after its epochs, so max_t only has to be large enough.
-        return tune.schedulers.ASHAScheduler(max_t=1 << 20, reduction_factor=2)
-    if name != "pbt":
-        return None
     ranges = {key: dimension.values for key, dimension in space.items() if dimension.is_range}
 
     def clip(mutated: dict[str, Any]) -> dict[str, Any]:
@@ -312,7 +420,7 @@ def _raising_on_ctrl_c() -> Iterator[None]:
 
 def _ranked(results: Any, ranking: Ranking) -> list[TrialResult]:
     """The best comes first, and those without a score last."""
-    sign = 1 if ranking.mode == "min" else -1
+    sign = _SIGNS[ranking.mode]
     trials = [_trial_result(result, ranking) for result in results if result.config]
     return sorted(trials, key=lambda trial: math.inf if trial.score is None else sign * trial.score)
 

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from ray_wds.base import migrations
 from ray_wds.base.errors import ConfigError, listed
 from ray_wds.launch import ray_private
+from ray_wds.launch.sweep_resume import LENGTHS, shortened_keys
 from ray_wds.training.config_record import PRIVATE_KEYS, plain, plain_values, secret_entries
 from ray_wds.training.errors import CheckpointError
 from ray_wds.training.storage_path import StoragePath
@@ -19,6 +20,12 @@ log = logging.getLogger(__name__)
 
 # The first release wrote neither.
 _RANKING_FILE, _OPTIONS_FILE = "ranking.json", "options.json"
+# What a sweep had whose record lacks them.
+_LATER_OPTIONS: dict[str, Any] = {
+    "searcher": "random",
+    "grace_period": None,
+    "reduction_factor": None,
+}
 _CHOSEN_BY_THE_SWEEP = ("decoded_cache", "checkpoint_every_s")  # unless they are given
 
 
@@ -76,8 +83,8 @@ def check_unchanged(
     config: TrainConfig,
     began_with: dict[str, Any],
 ) -> None:
-    """Refuse the options and keys that differ from the sweep's, since Tune would ignore them."""
-    recorded = _read(folder / _OPTIONS_FILE)
+    """Refuse the options and keys that differ from the sweep's, but for larger totals."""
+    recorded = _LATER_OPTIONS | _read(folder / _OPTIONS_FILE)
     for name in set(recorded.pop("withheld", ())) - secret_entries(config).keys():
         raise ConfigError(f"The sweep began with {name}, which it did not store. Give it again.")
     chosen = [key for key in _CHOSEN_BY_THE_SWEEP if getattr(config, key) is None]
@@ -86,13 +93,16 @@ def check_unchanged(
     defaults = migrations.keys_for_old_trials(config, ranking) if config.best_mode else {}
     stored = TrainConfig.from_dict(defaults | began_with | anew)
     then, now = plain_values(stored) | recorded, plain_values(given) | plain(options)
-    differences = [
-        f"{name}={value} (not {now[name]})" for name, value in then.items() if value != now[name]
-    ]
+    may_grow = set() if shortened_keys(then, now) else set(LENGTHS)
+    may_grow |= {"trials"} if now["trials"] > then.get("trials", 0) else set()
+    changes = [name for name, value in then.items() if value != now[name]]
+    if options["time_budget_s"] and may_grow.intersection(changes):
+        raise ConfigError(f"The sweep in {folder} has a time budget, so it cannot be extended.")
+    differences = [f"{n}={then[n]} (not {now[n]})" for n in changes if n not in may_grow]
     if differences:
         raise ConfigError(
             f"The sweep in {folder} began with {listed(differences, 10)}. Give the same settings "
-            "to continue it, or another --name."
+            "to continue it, more --trials or --epochs to extend it, or another --name."
         )
 
 
@@ -109,7 +119,8 @@ def keeping_state_whole(folder: StoragePath) -> Iterator[None]:
     def upload(local: str) -> None:
         nonlocal failure
         try:
-            folder.upload_changed(local, uploaded)
+            # The searcher must know each trial on the list, even if a kill comes in between.
+            folder.upload_changed(local, uploaded, last=ray_private.SWEEP_STATE_PREFIX)
         except CheckpointError as error:
             if failure is None:
                 log.warning("The sweep's state was not saved. %s", error)
@@ -118,7 +129,8 @@ def keeping_state_whole(folder: StoragePath) -> Iterator[None]:
             failure = None
 
     def unreadable(error: Exception) -> CheckpointError:
-        return CheckpointError(f"Cannot continue the sweep in {folder}: {error!r}")
+        cause = str(error) if isinstance(error, ConfigError) else repr(error)
+        return CheckpointError(f"Cannot continue the sweep in {folder}: {cause}")
 
     folder.remove_drafts()
     try:

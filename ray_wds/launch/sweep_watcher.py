@@ -14,6 +14,7 @@ from ray_wds.base.errors import printable
 from ray_wds.base.progress import TRAINING, format_duration
 from ray_wds.launch.channel import Channel
 from ray_wds.launch.sweep_files import Ranking
+from ray_wds.launch.sweep_resume import reported_share
 
 log = logging.getLogger(__name__)
 
@@ -128,7 +129,7 @@ class Watcher(tune.Callback):
         name, state = trial.trial_id, _STATES[trial.status]
         if name not in self._rows:  # It has run before, if the sweep is being continued.
             spent = trial.last_result.get("time_total_s", 0.0)
-            share = _reported_share(trial)
+            share = reported_share(trial)
             self._rows[name] = TrialRow(name=name, settings={}, share=share, seconds=spent)
         row = self._rows[name]
         if row.has_ended and state in ("done", "failed"):
@@ -138,7 +139,7 @@ class Watcher(tune.Callback):
         best = trial.metric_analysis.get(metric, {}).get(mode, math.nan)
         row.score = best if math.isfinite(best) else None
         if state == "done":
-            row.share = _reported_share(trial)
+            row.share = reported_share(trial)
         elif state == "running":
             row.seconds += seconds
             status = self._channel.status(name)
@@ -168,10 +169,3 @@ class Watcher(tune.Callback):
             seconds=now - self._began,
             seconds_left=max(0.0, seconds_left),
         )
-
-
-def _reported_share(trial: Any) -> float:
-    """Return how far a trial was at its last report. Whichever length it reaches first ends it."""
-    epochs, steps = trial.config.get("epochs"), trial.config.get("max_steps")
-    of_epochs = trial.last_result.get("epoch", 0) / (epochs or (math.inf if steps else 1))
-    return min(1.0, max(of_epochs, trial.last_result.get("step", 0) / (steps or math.inf)))

@@ -13,6 +13,7 @@ from typing import Any
 import ray.train
 import torch
 
+from ray_wds.launch.sweep_resume import LENGTHS
 from ray_wds.launch.tune_session import current_session
 from ray_wds.training.checkpoint import FILE_NAME, CheckpointFile
 from ray_wds.training.checkpointer import Checkpointer
@@ -160,7 +161,10 @@ def forgotten_checkpoints(
     copied = record["origin"]["copied"] if record else None
     if handed is not None and StoragePath.at(handed).parent.name != folder.name:
         copied = handed.path.split("/")[-2:]  # The sweep's folder may move.
-    origin = {"trial": trial_id, "copied": copied, "settings": _numbers_in(config)}
+    origin: dict[str, Any] = {"trial": trial_id, "copied": copied, "settings": _numbers_in(config)}
+    for each in (origin, record["origin"]) if record else (origin,):
+        for key in LENGTHS:  # A sweep that was made longer goes on from the same checkpoints.
+            each["settings"].pop(key, None)
     if record is None or record["origin"] != origin:
         # The first release kept no record, so what it wrote is trusted unless PBT steps in.
         is_trusted = record is None and copied is None

@@ -180,12 +180,15 @@ class StoragePath:
             return False
         return True
 
-    def upload_changed(self, local: str, uploaded: dict[Path, tuple[int, int]]) -> None:
+    def upload_changed(
+        self, local: str, uploaded: dict[Path, tuple[int, int]], last: str = ""
+    ) -> None:
         """Copy the new and changed files under `local` to this folder.
 
         `uploaded` holds each file's size and modification time at its last copy, and is updated.
+        The files whose names begin with `last` follow the others.
         """
-        for path in Path(local).rglob("*"):
+        for path in sorted(Path(local).rglob("*"), key=lambda path: path.name.startswith(last)):
             try:
                 status = path.stat()
             except FileNotFoundError:  # Its writer has just renamed it.

@@ -6,7 +6,7 @@ import pytest
 
 from ray_wds import ConfigError, TrainConfig
 from ray_wds.cli.main import COMMANDS, main
-from ray_wds.launch.sweep import default_metric, new_scheduler, ranking_mode
+from ray_wds.launch.sweep import _population, default_metric, ranking_mode
 from ray_wds.launch.sweep_space import Dimension, check_space, first_trial, parse_space
 from ray_wds.training.config_keys import TOPICS
 from tests.support.processes import flags, python
@@ -67,7 +67,7 @@ def test_pbt_stays_inside_the_search_space():
     words = ("momentum=0.8:0.99", "batch-size=128,256", "lr=log:1e-3:1")
     space = parse_space(words, TrainConfig(train_shards="x"))
     mutated = {"lr": 0.5, "momentum": 0.9 * 1.2, "batch_size": 256}
-    assert new_scheduler("pbt", space)._custom_explore_fn(mutated) == mutated | {"momentum": 0.99}
+    assert _population(space)._custom_explore_fn(mutated) == mutated | {"momentum": 0.99}
     assert space["batch_size"].mutation() == [128, 256]
     assert 1e-3 <= space["lr"].domain().sample() <= 1
 

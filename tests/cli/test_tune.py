@@ -156,7 +156,11 @@ def stored_sweep(run, images):
     ("words", "message"),
     [
         (["--log-every-s", 1], "Ray Client addresses"),  # So it has passed the comparison.
-        (["--trials", 8], "began with trials=4 (not 8)."),
+        (["--trials", 8, "--epochs", 3], "Ray Client addresses"),
+        (["--trials", 3], "began with trials=4 (not 3)."),
+        (["--max-steps", 3], "began with max_steps=None (not 3)."),
+        (["--grace-period", 3], "began with grace_period=None (not 3)."),
+        (["--searcher", "optuna"], "began with searcher=random (not optuna)."),
         (["--metric", "val_acc"], "began with metric=val_loss (not val_acc)."),
         (["--decoded-cache", 0], "began with decoded_cache=1000 (not 0)."),
         (["--model-args.drop-rate", 0.5], "began with model_args="),
