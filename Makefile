@@ -81,7 +81,7 @@ bench-media: .venv/.dev .tools/peers .tools/ffmpeg/.done
 	LD_LIBRARY_PATH=$(CURDIR)/.tools/ffmpeg/lib .tools/peers/bin/python -m benchmarks.media
 
 bench-all: bench bench-media
-	$(foreach name,against_release overhead large_models scale costs fetching ranges stores views joins mapping sweep sweep_cache faults two_hosts fashion_mnist,$(BIN)/python -m benchmarks.$(name) &&) true
+	$(foreach name,against_release overhead large_models scale costs fetching ranges stores views joins mapping sweep sweep_cache elastic faults two_hosts fashion_mnist,$(BIN)/python -m benchmarks.$(name) &&) true
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv

@@ -12,6 +12,7 @@ from ray_wds.base.migrations import _restore  # noqa: F401 - pickles name it
 
 if TYPE_CHECKING:
     from ray_wds.base.errors import ConfigError, SampleError, ShardError
+    from ray_wds.launch.elastic import ElasticScheduler
     from ray_wds.launch.loop import train_loop
     from ray_wds.launch.mapping import map_shards
     from ray_wds.launch.prediction import predict
@@ -41,6 +42,7 @@ __all__ = [
     "ConfigError",
     "DataSource",
     "DistributedTrainableCreator",
+    "ElasticScheduler",
     "Loader",
     "Mix",
     "SampleError",
@@ -65,6 +67,7 @@ _HOMES = {
     "ConfigError": "base.errors",
     "DataSource": "source.data_source",
     "DistributedTrainableCreator": "launch.tune_creator",
+    "ElasticScheduler": "launch.elastic",
     "Loader": "loader.loader",
     "Mix": "source.mix",
     "SampleError": "base.errors",

@@ -29,6 +29,7 @@ PUBLIC = {
     "DistributedTrainableCreator": (
         "func use_gpu num_workers num_cpus_per_worker backend timeout_s scaling_config"
     ),
+    "ElasticScheduler": "scheduler max_workers least_gain_s",
     "ImageClassification": (
         "preset train size scale ratio flip interpolation crop_share views mean std image_field "
         "label_field num_classes missing_label augment white"
@@ -93,8 +94,8 @@ FLAGS = {
     "demo": "folder address",
     "train": f"config {CLUSTER} {PUBLIC['TrainConfig']}",
     "tune": (
-        f"config {CLUSTER} search trials scheduler grace_period reduction_factor searcher metric "
-        f"time_budget_s {PUBLIC['TrainConfig']}"
+        f"config {CLUSTER} search trials scheduler grace_period reduction_factor searcher "
+        f"max_workers metric time_budget_s {PUBLIC['TrainConfig']}"
     ),
     "predict": (
         f"config {CLUSTER} {SHARDS} output ema trust val_select "

@@ -21,6 +21,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from ray_wds.base.errors import ConfigError, printable, shortened, unknown
+from ray_wds.base.values import format_count
 from ray_wds.launch.sweep_files import Ranking
 from ray_wds.launch.sweep_resume import LENGTHS, json_lines
 from ray_wds.training.storage_path import StoragePath
@@ -214,6 +215,7 @@ def _sweep_figure(name: str, trials: list[History], metric: str, mode: str) -> F
     for rank, (score, trial) in enumerate(scored):
         lines.append(_curve(curves, trial, metric, color=colours[rank], zorder=3 + 1 / (1 + rank)))
         settings = ", ".join(f"{_label(key)}={_value(trial.settings.get(key))}" for key in keys)
+        _mark_growth(curves, trial, metric, colours[rank])
         wrapped = textwrap.wrap(settings, 60, max_lines=_LEGEND_LINES)
         labels.append("\n".join([f"{score:.4g}  {_label(trial.name, 32)}", *wrapped]))
     named = lines[:_NAMED_TRIALS], labels[:_NAMED_TRIALS]
@@ -252,6 +254,15 @@ def _curve(panel: Axes, history: History, metric: str, **style: Any) -> Any:
     panel.set_xlabel("step")
     panel.xaxis.set_major_locator(MaxNLocator("auto", integer=True))
     return panel.plot(steps, values, marker=marker, markersize=3, **style)[0]
+
+
+def _mark_growth(panel: Axes, trial: History, metric: str, colour: str) -> None:
+    """Write its workers beside a trial's first score, and beside the first after each change."""
+    rows = [row for row in trial.rows if metric in row and "workers" in row]
+    for workers, (row, *_) in itertools.groupby(rows, lambda row: row["workers"]):
+        place: dict[str, Any] = {"xytext": (2, 4), "textcoords": "offset points"}
+        text = format_count(int(workers), "worker")
+        panel.annotate(text, (row["step"], row[metric]), color=colour, fontsize=7, **place)
 
 
 def _scatter(panel: Axes, settings: list[Any], scores: list[float], colours: list[str]) -> None:

@@ -55,6 +55,8 @@ class TuneOptions(ClusterOptions):
     """For asha: one trial in so many goes on, for so many times as long; 2 by default."""
     searcher: Literal["random", "optuna"] = "random"
     """optuna (that extra) draws near the settings that scored well."""
+    max_workers: int | None = None
+    """Once no trial waits, let the others grow to so many workers each."""
     metric: str | None = None
     """What to rank by: by default best_metric, or else val_acc (val_loss with compute_loss)."""
     time_budget_s: float | None = None

@@ -35,8 +35,9 @@ def main(arguments: list[str]) -> int:
     flags = {name: getattr(options, name) for name in TuneOptions.__annotations__}
     with saying_if_stopped(resume_hint(config)), _live_table() as show:
         ranking, trials = Sweep(config=config, cluster=options, **flags).run(show)
-    rows = [(trial.name, trial.score, trial.epochs, *trial.values.values()) for trial in trials]
-    table(["trial", f"best {ranking.metric}", "epochs", *ranking.searched], rows)
+    counts = ["epochs", "workers"] if options.max_workers else ["epochs"]
+    rows = [(t.name, t.score, *(getattr(t, n) for n in counts), *t.values.values()) for t in trials]
+    table(["trial", f"best {ranking.metric}", *counts, *ranking.searched], rows)
     for trial in trials:
         if trial.error:
             say(f"Trial {trial.name} failed: {tidy(trial.error)}")
@@ -111,11 +112,23 @@ def _fitting_columns(
     No value is cut. A narrow terminal loses the steps, and then settings.
     """
     keys = list(rows[0].settings) if rows else []
+    is_elastic = any(row.workers for row in rows)
     ways = [(True, keys)] + [(False, keys[:count]) for count in range(len(keys), -1, -1)]
     for has_detail, shown in ways:
-        lines = [["trial", *shown, "status", "progress", metric, "time"]]
+        lines = [
+            [
+                "trial",
+                *shown,
+                *(["workers"] if is_elastic else []),
+                "status",
+                "progress",
+                metric,
+                "time",
+            ]
+        ]
         for row in rows:
             values = [shortened(cell(row.settings[key]), _LONGEST_VALUE) for key in shown]
+            values += [cell(row.workers)] if is_elastic else []
             detail = f" {row.detail}" if has_detail and row.state == "running" else ""
             state = [row.state, f"{row.share:4.0%}{detail}"]
             lines.append([row.name, *values, *state, cell(row.score), format_duration(row.seconds)])

@@ -99,7 +99,7 @@ class TrainHost(Host):
         known = ray.train.get_checkpoint()
         return known is not None and str(StoragePath.at(known) / FILE_NAME) == origin
 
-    def preemption_is_near(self) -> bool:
+    def wants_checkpoint(self) -> bool:
         from ray_wds.launch.ray_private import preemption_info
 
         earlier, self._last_preemption_info = self._last_preemption_info, preemption_info()

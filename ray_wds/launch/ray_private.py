@@ -288,6 +288,17 @@ def set_draws(search: Any, draws: int, trials: int) -> None:
         search._counter = trials
 
 
+def labels_of(resources: Any) -> list[dict[str, str]]:
+    """Return the label selector of each bundle of a `PlacementGroupFactory`."""
+    return resources._kwargs.get("bundle_label_selector") or [{}] * len(resources.bundles)
+
+
+def wrap_scheduler(tuner: Any, wrap: Callable[[Any], Any]) -> None:
+    """Give a Tuner another scheduler, which is not stored with the sweep."""
+    config = tuner._local_tuner._tune_config
+    config.scheduler = wrap(config.scheduler)
+
+
 def is_restored(tuner: Any) -> bool:
     return bool(tuner._local_tuner._is_restored)
 

@@ -5,6 +5,7 @@ nothing in this package, so that a later release continues the sweep wherever it
 """
 
 import contextlib
+import functools
 import importlib.util
 import logging
 import math
@@ -66,6 +67,7 @@ class TrialResult:
     name: str
     score: float | None
     epochs: int
+    workers: int | None  # at its end, if trials may grow
     values: dict[str, Any]  # of the keys that were searched
     checkpoint: str | None
     error: str | None
@@ -119,6 +121,7 @@ class Sweep:
     grace_period: int | None
     reduction_factor: float | None
     searcher: Literal["random", "optuna"]
+    max_workers: int | None
     metric: str | None
     time_budget_s: float | None
 
@@ -165,6 +168,11 @@ class Sweep:
                         resume_errored=True,
                         storage_filesystem=folder.filesystem,
                     )
+                if self.max_workers:
+                    from ray_wds.launch.elastic import ElasticScheduler
+
+                    elastic = functools.partial(ElasticScheduler, max_workers=self.max_workers)
+                    ray_private.wrap_scheduler(tuner, elastic)
                 watcher = Watcher(ranking, channel, show, config.log_every_s, self.time_budget_s)
                 ray_private.set_callbacks(tuner, [watcher])
                 lengths = {key: getattr(config, key) for key in LENGTHS if key not in space}
@@ -173,6 +181,8 @@ class Sweep:
 
     def _check_options(self, space: Space) -> None:
         as_count("--trials", self.trials)
+        least = _largest_trial(self.config, space).num_workers or 1
+        as_optional_count("--max-workers", self.max_workers, least)
         if self.scheduler != "asha" and (self.grace_period, self.reduction_factor) != (None, None):
             raise ConfigError("--grace-period and --reduction-factor need --scheduler asha.")
         as_optional_count("--grace-period", self.grace_period)
@@ -438,6 +448,7 @@ def _trial_result(result: Any, ranking: Ranking) -> TrialResult:
         name=result.path.rpartition("trial_")[2],
         score=score,
         epochs=result.metrics.get("epoch", 0),
+        workers=result.metrics.get("workers"),
         values={key: result.config.get(key) for key in ranking.searched},
         checkpoint=checkpoint,
         error=None if result.error is None else str(result.error).strip().rpartition("\n")[2],

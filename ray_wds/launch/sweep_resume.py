@@ -98,7 +98,7 @@ def _remind_asha(controller: Any, results: dict[Any, list[dict[str, Any]]]) -> N
     """Tune does not store its scheduler, which would then let the first trials pass any rung."""
     from ray.tune.schedulers import ASHAScheduler
 
-    scheduler = controller.scheduler_alg
+    scheduler = getattr(controller.scheduler_alg, "scheduler", controller.scheduler_alg)  # elastic
     for trial in results if isinstance(scheduler, ASHAScheduler) else ():
         scheduler.on_trial_add(controller, trial)
         for result in results[trial]:

@@ -41,6 +41,7 @@ class TrialRow:
     detail: str = ""
     score: float | None = None  # its best so far
     seconds: float = 0.0
+    workers: int | None = None  # if trials may grow
 
     @property
     def has_ended(self) -> bool:
@@ -136,6 +137,7 @@ class Watcher(tune.Callback):
             return
         metric, mode, searched = self._ranking
         row.settings = {key: trial.config.get(key) for key in searched}
+        row.workers = trial.last_result.get("workers")
         best = trial.metric_analysis.get(metric, {}).get(mode, math.nan)
         row.score = best if math.isfinite(best) else None
         if state == "done":

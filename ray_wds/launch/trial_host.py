@@ -56,12 +56,18 @@ class TrialHost(Host):
         # Only validations count as iterations, so that mid-epoch checkpoints do not use up the
         # budget that a scheduler gives the trial.
         metrics = result.metrics | result.stale | {"training_iteration": result.iteration}
+        metrics |= result.pace if current_session().trial.is_elastic else {}
         metrics = dict(sorted(metrics.items(), key=lambda item: self._prominence(item[0])))
         staged = ray.train.Checkpoint.from_directory(checkpoint.path)
         current_session().report(metrics, staged, stale=tuple(result.stale))
 
     def has_reported(self, origin: str) -> bool:
         return False  # A trial that ends without a report has no result.
+
+    def wants_checkpoint(self) -> bool:
+        session = current_session()
+        is_wanted, session.wants_checkpoint = session.wants_checkpoint, False
+        return is_wanted
 
     def _prominence(self, name: str) -> int:
         """Return a sort key that puts scores first, since Tune's table shows the first four."""

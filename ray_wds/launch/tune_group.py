@@ -41,24 +41,45 @@ _DESCRIPTIONS = {"return": "has returned", "broadcast": "is in broadcast_from_ra
 
 
 class WorkerGroup:
-    """One `Worker` actor for each bundle of a placement group. Its lists are ordered by rank."""
+    """One `Worker` actor for each bundle of a placement group. Its lists are ordered by rank.
+
+    Attributes:
+        extras: The workers that it has besides, if the trial has grown.
+    """
 
     _timeout_s: float  # `prepare` sets this for each trial.
 
     def __init__(self, placement_group: Any) -> None:
         self.placement_group = placement_group
-        bundles = placement_group.bundle_specs
-        actors = [_start_worker(placement_group, i, bundle) for i, bundle in enumerate(bundles)]
-        placements: list[Placement] = ray.get([actor.placement.remote() for actor in actors])
+        self._reserved = [
+            start_worker(
+                bundle, scheduling_strategy=PlacementGroupSchedulingStrategy(placement_group, i)
+            )
+            for i, bundle in enumerate(placement_group.bundle_specs)
+        ]
+        self.extras: list[Any] = []
+        self._scratch_folders: list[str] = []  # This is empty between trials.
+        self._own_node_id = ray.get_runtime_context().get_node_id()
+        self.arrange([])
 
-        # The workers on one node get consecutive ranks.
+    def __len__(self) -> int:
+        return len(self._actors)
+
+    def arrange(self, extras: list[Any]) -> None:
+        """Have these extra workers and end any others. Those on one node get consecutive ranks."""
+        for actor in set(self.extras) - set(extras):
+            ray.kill(actor)
+        self.extras = extras
+        actors = self._actors = self._reserved + extras
+        placements: list[Placement] = ray.get([actor.placement.remote() for actor in actors])
         nodes = list(dict.fromkeys(placement.node_id for placement in placements))
         order = sorted(range(len(actors)), key=lambda i: nodes.index(placements[i].node_id))
         self._actors = [actors[i] for i in order]
         self._placements = [placements[i] for i in order]
         self._node_ranks = [nodes.index(each.node_id) for each in self._placements]
-        self._scratch_folders: list[str] = []  # This is empty between trials.
-        self._own_node_id = ray.get_runtime_context().get_node_id()
+
+    def ask_for_checkpoint(self) -> None:
+        self._reserved[0].ask_for_checkpoint.remote()  # which is rank 0
 
     def backend(self, named: str | None) -> str:
         """Return torch's backend: by default NCCL if each rank has a GPU to itself, else Gloo."""
@@ -163,7 +184,7 @@ class WorkerGroup:
         return bool(self._placements[rank].node_id == self._own_node_id)
 
 
-def _start_worker(placement_group: Any, index: int, bundle: dict[str, float]) -> Any:
+def start_worker(bundle: dict[str, float], **place: Any) -> Any:
     custom_resources = {
         name: amount for name, amount in bundle.items() if name not in ("CPU", "GPU", "memory")
     }
@@ -173,7 +194,7 @@ def _start_worker(placement_group: Any, index: int, bundle: dict[str, float]) ->
         memory=bundle.get("memory"),
         resources=custom_resources,
         max_concurrency=3,  # It must answer other calls while `start` or `resume` blocks.
-        scheduling_strategy=PlacementGroupSchedulingStrategy(placement_group, index),
+        **place,
     )
     return actor_class.remote()
 

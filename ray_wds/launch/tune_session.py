@@ -43,6 +43,7 @@ class TrialInfo:
     folder: str
     resources: Any
     storage: Any
+    is_elastic: bool
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -106,6 +107,7 @@ class Session:
         self.checkpoint = checkpoint  # the one to resume from, and later the last one reported
         self.scratch = scratch
         self.next_checkpoint_number = self.trial.storage.current_checkpoint_index + 1  # Tune's
+        self.wants_checkpoint = False  # since the trial is about to grow or shrink
         self.events: queue.SimpleQueue[Event] = queue.SimpleQueue()
         self.replies: queue.SimpleQueue[Any] = queue.SimpleQueue()
 

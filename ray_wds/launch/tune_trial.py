@@ -18,6 +18,7 @@ from ray import cloudpickle, tune
 from ray_wds.base.environment import environment
 from ray_wds.launch.ray_private import UnsupportedRay
 from ray_wds.launch.tune_group import WorkerGroup
+from ray_wds.launch.tune_growth import Growth, grants
 from ray_wds.launch.tune_session import Event, TrialInfo
 from ray_wds.launch.tune_worker import TrialSpec
 from ray_wds.training.errors import CheckpointError
@@ -91,17 +92,28 @@ def run_trial(
     if not _process.has_mixin:
         raise UnsupportedRay("did not build this trial from the trainable's mixins")
     with _process.trial_lock:
-        workers = _workers_for_this_trial()
-        ended_cleanly = False
-        try:
+        workers, trial = _workers_for_this_trial(), _trial_info()
+        pickled, ended_cleanly = cloudpickle.dumps(config), False
+        growth = Growth(trial.id, trial.resources, workers, pickled) if trial.is_elastic else None
+
+        def start() -> list[Event]:
             spec = TrialSpec(
                 function=function,
-                config=cloudpickle.dumps(config),
+                config=pickled,
                 backend=workers.backend(backend),
                 timeout_s=timeout_s,
                 rendezvous=workers.prepare(_trial_info(), tune.get_checkpoint(), timeout_s),
             )
-            _relay_events(workers, workers.start(spec))
+            return workers.start(spec)
+
+        try:
+            with growth.following_the_grant() if growth else contextlib.nullcontext():
+                while not _relay_events(workers, start(), growth):
+                    if not workers.finish():
+                        raise RuntimeError(
+                            "The function did not end in time for the trial to grow."
+                        )
+                    workers.arrange(growth.wanted if growth else [])
             ended_cleanly = True
         except SystemExit:
             # Tune raises this in `tune.report` to stop or pause the trial. Every rank is then
@@ -112,20 +124,33 @@ def run_trial(
             reusable = ended_cleanly and workers.finish()
             if not reusable:
                 _shut_down_workers()
+            elif workers.extras:
+                workers.arrange([])
 
 
-def _relay_events(workers: WorkerGroup, events: list[Event]) -> None:
-    """Answer the ranks' reports, barriers and broadcasts until their function returns."""
+def _relay_events(workers: WorkerGroup, events: list[Event], growth: Growth | None) -> bool:
+    """Answer the ranks' reports, barriers and broadcasts until their function returns.
+
+    Return False instead at a checkpoint from which the trial is to go on with other workers.
+    """
     last_metrics: dict[str, Any] = {}
     while events[0].kind != "return":
         event = events[0]  # Every rank's event is of the same kind, and rank 0's value counts.
         if event.kind == "report":
-            last_metrics = event.value
+            last_metrics = event.value | ({"workers": len(workers)} if growth else {})
             reply = _report(last_metrics, workers.merged_checkpoint(events), event.stale)
+            if (
+                reply is not None
+                and growth
+                and growth.is_due
+                and last_metrics.get("seconds_left") != 0
+            ):
+                return False
         else:
             reply = event.value
         events = workers.resume(reply)
     _report_the_end(events[0].value, workers.merged_checkpoint(events), last_metrics)
+    return True
 
 
 def _report_the_end(
@@ -166,6 +191,7 @@ def _trial_info() -> TrialInfo:
         folder=context.get_trial_dir(),
         resources=context.get_trial_resources(),
         storage=context.get_storage(),
+        is_elastic=grants().get(context.get_trial_id()) is not None,
     )
 
 

@@ -1,5 +1,6 @@
 """One rank of a trial, as a Ray actor. It outlives a trial, so that the next one starts warm."""
 
+import contextlib
 import gc
 import importlib
 import os
@@ -103,14 +104,31 @@ class Worker:
             temp_folder=tempfile.gettempdir(),
         )
 
+    def warm_up(self, config: bytes) -> None:
+        """Import what a trial needs while its other ranks still train. CUDA must not start yet."""
+        for module in ("torch._dynamo", "ray.train.torch", "ray_wds.training.trainer"):
+            importlib.import_module(module)
+        from ray_wds.training.preflight import check_names
+        from ray_wds.training.train_config import TrainConfig
+
+        with contextlib.suppress(Exception):  # It may be another function's config.
+            check_names(TrainConfig.from_dict(cloudpickle.loads(config)))
+
+    def ask_for_checkpoint(self) -> None:
+        if hasattr(self, "_session"):
+            self._session.wants_checkpoint = True
+
     def prepare(
         self, context: Context, visible_gpus: list[str], checkpoint: Any, scratch: str
     ) -> bool:
         """Get ready for a trial, and return whether the checkpoint must be sent to this node."""
-        self._context, self._visible_gpus = context, visible_gpus
-        if visible_gpus:
-            # NCCL needs to see the node's other GPUs, and this must be set before CUDA starts.
-            os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(visible_gpus)
+        self._context = context
+        # NCCL does best if it sees the node's other GPUs. Once CUDA has started, that is fixed.
+        if not ("torch" in sys.modules and sys.modules["torch"].cuda.is_initialized()):
+            self._visible_gpus = visible_gpus
+            os.environ.update(
+                {"CUDA_VISIBLE_DEVICES": ",".join(visible_gpus)} if visible_gpus else {}
+            )
         # Importing torch is slow. Here all ranks do it at the same time, instead of rank 0 first.
         importlib.import_module("torch")
 

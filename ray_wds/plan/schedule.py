@@ -52,6 +52,12 @@ class Schedule:
             return self.steps * self.global_batch
         return self.total
 
+    @property
+    def most_ranks(self) -> int:
+        """The largest world size that has the same steps, with two samples for each rank."""
+        _, last = self._cut(self.epoch_samples)
+        return max(1, min([self.global_batch, *last]) // 2)
+
     def epoch_start(self, epoch: int) -> Cursor:
         positions_per_epoch = self.epoch_samples if self.steps_per_epoch else self.total
         return Cursor(epoch, 0, epoch * positions_per_epoch)

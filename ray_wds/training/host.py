@@ -1,6 +1,6 @@
 """What runs the loop, as the loop sees it: a device, and a way to report."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -20,6 +20,7 @@ class Result:
     iteration: int  # the run's scheduled validations so far
     is_best: bool = False  # whether to keep this checkpoint as the run's best too
     preempted: bool = False  # whether the run stops here, on SIGTERM
+    pace: Metrics = field(default_factory=dict)  # what more workers could do for the run
 
 
 @dataclass
@@ -39,6 +40,6 @@ class Host:
         """Tell whether the result of the run's own checkpoint file has been passed on."""
         return True
 
-    def preemption_is_near(self) -> bool:
-        """Tell whether a node was newly warned. Only rank 0 asks."""
+    def wants_checkpoint(self) -> bool:
+        """Tell whether there is new cause for one, such as a warned node. Only rank 0 asks."""
         return False

@@ -6,6 +6,7 @@ import time
 from typing import Any
 
 from ray_wds.base.sigterm import Preempted
+from ray_wds.plan.schedule import Schedule
 from ray_wds.training import assembly
 from ray_wds.training.checkpointer import Checkpointer
 from ray_wds.training.group import Group
@@ -30,6 +31,7 @@ class Trainer:
         self._epochs, self._steps = assembly.planned_epochs(config), config.max_steps or math.inf
         self._save_every_s = config.checkpoint_every_s or math.inf
         self._saved_at = self._logged_at = time.monotonic()
+        self._began = time.monotonic(), self._share()
         self.poll = Poll(self.group, min(PERIOD_S, self._save_every_s / 4, config.log_every_s))
 
     def train(self) -> Metrics:
@@ -102,13 +104,13 @@ class Trainer:
     def _poll(self) -> Flags:
         """A loss that is not finite on any rank asks for a log line, whose gathering raises."""
         now, is_first = time.monotonic(), self.group.is_first
-        is_warned = is_first and self.host.preemption_is_near()
+        is_wanted = is_first and self.host.wants_checkpoint()
         is_log_due = is_first and now - self._logged_at >= self.config.log_every_s
         is_stored = self.checkpointer.can_finish
         is_free = is_first and (is_stored or not self.checkpointer.is_pending)
         flags = self.poll.agree(
             stop=self.run.callbacks.want_to_stop,
-            checkpoint=is_warned or (is_free and now - self._saved_at >= self._save_every_s),
+            checkpoint=is_wanted or (is_free and now - self._saved_at >= self._save_every_s),
             log=is_log_due or not self.run.meter.tally.is_finite(),
             stored=is_stored,
         )
@@ -154,7 +156,19 @@ class Trainer:
             iteration=progress.iteration,
             is_best=self.run.best.step == progress.step,
             preempted=preempted,
+            pace=self._pace(),
         )
+
+    def _pace(self) -> Metrics:
+        """A rank needs two samples in each forward pass, or BatchNorm could not train."""
+        loader, (began, first_share), share = self.run.loader, self._began, self._share()
+        seconds = (time.monotonic() - began) * (1 - share) / ((share - first_share) or math.inf)
+        samples, batch = loader.samples_per_epoch, loader.global_batch_size
+        if loader.source.shard_list.has_buckets:  # whose steps are the same on any ranks
+            samples = batch = samples // len(loader)
+        schedule = Schedule(total=samples, global_batch=batch, world_size=self.group.size)
+        most = min(schedule.most_ranks, max(1, batch // (2 * self.config.grad_accum_steps)))
+        return {"global_batch": batch, "most_workers": most, "seconds_left": seconds}
 
     def _validate(self, metrics: Metrics, is_scheduled: bool) -> bool:
         """Score this step, and return False if SIGTERM cut that short."""
@@ -201,9 +215,12 @@ class Trainer:
         return {"epoch": loader.epoch, **counters, **running, **of_mixture}
 
     def _tell_progress(self, epoch: int, detail: str) -> None:
+        self.journal.tell_progress(self._share(), epoch, detail)
+
+    def _share(self) -> float:
         samples = self._epochs * self.run.loader.samples_per_epoch
         share = max(self.progress.samples_seen / samples, self.progress.step / self._steps)
-        self.journal.tell_progress(1.0 if self.finished else share, epoch, detail)
+        return 1.0 if self.finished else share
 
     def _diverged(self, subject: str) -> FloatingPointError:
         return FloatingPointError(
