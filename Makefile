@@ -51,7 +51,8 @@ test-newest: .venv/.dev $(NEWEST)/bin/python
 test-oldest-ray: .venv/.dev .tools/ray-$(OLDEST_RAY)
 	PYTHONPATH=$(CURDIR)/.tools/ray-$(OLDEST_RAY) $(BIN)/pytest -m core \
 		tests/launch/tune/test_adapter.py tests/launch/test_ray_contract.py \
-		tests/launch/hosts/test_trainer.py tests/launch/tune/test_tune.py
+		tests/launch/hosts/test_trainer.py tests/launch/tune/test_tune.py \
+		tests/launch/tune/test_elastic.py tests/cli/test_extending.py
 
 lint: .venv/.dev .tools/clang/.done
 	$(BIN)/ruff check

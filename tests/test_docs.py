@@ -450,7 +450,9 @@ def test_trackers(data, capsys):
 
 
 def test_tune(laptop, data):
-    assert load(run_page("tune")["best"].checkpoint)["metrics"]["val_samples"] == 5
+    left = run_page("tune")
+    assert load(left["best"].checkpoint)["metrics"]["val_samples"] == 5
+    assert len(left["longer"]) == 5 and max(r.metrics["epoch"] for r in left["longer"]) in (4, 6)
 
 
 @pytest.mark.slow

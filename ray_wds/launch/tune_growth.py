@@ -62,9 +62,9 @@ class Growth:
         count, bundles = max(0, granted - len(self._resources.bundles)), self._resources.bundles
         while len(self._warming) > count:
             actor, _ = self._warming.popitem()
-            self.wanted = [each for each in self.wanted if each in self._warming]
-            if actor not in self._workers.extras:  # Otherwise `arrange` ends it.
+            if actor not in self.wanted:  # which may be training, and ends with its last handle
                 ray.kill(actor)
+            self.wanted = [each for each in self.wanted if each in self._warming]
         while len(self._warming) < count:
             labels = ray_private.labels_of(self._resources)[0]
             place = {"label_selector": labels} if labels else {}

@@ -119,6 +119,7 @@ def loss_that_worsens(output, target):
     return output.square().mean() * 1e-6 + begun.index(own)
 
 
+@pytest.mark.core
 def test_from_python(cluster, images, tmp_path):
     trainable = DistributedTrainableCreator(train_loop, **ONE_AT_A_TIME)
     space = images | {"lr": tune.grid_search([0.01, 0.0]), "epochs": 2, "callbacks": [NotesSteps()]}

@@ -17,7 +17,7 @@ import ray.train
 import torch
 from ray import tune
 from ray.train import ScalingConfig
-from ray.tune.schedulers import ASHAScheduler
+from ray.tune.schedulers import ASHAScheduler, FIFOScheduler
 
 from ray_wds import ConfigError, DistributedTrainableCreator, ElasticScheduler, train_loop
 from ray_wds.cli.plots import figure_of
@@ -79,7 +79,7 @@ def test_the_survivor_grows_as_far_as_its_batch_allows_and_keeps_its_scores(
 
 
 def counting(config):
-    """Report each rank's GPU with a checkpoint, until there have been two ranks or enough time."""
+    """Report each rank's GPU with a checkpoint, until the trial has its last size or count."""
     checkpoint, context = ray.train.get_checkpoint(), ray.train.get_context()
     first = int(Path(checkpoint.path, "count").read_text()) + 1 if checkpoint else 0
     gpus = [None] * context.get_world_size()
@@ -89,7 +89,7 @@ def counting(config):
             Path(folder, "count").write_text(str(count))
             metrics = {"count": count, "gpus": len({gpu for each in gpus for gpu in each})}
             ray.train.report(metrics, ray.train.Checkpoint.from_directory(folder))
-        if len(gpus) == 2:
+        if len(gpus) == config.get("last_size", 2):
             return
         time.sleep(0.3)
 
@@ -104,6 +104,34 @@ def test_any_function_grows_onto_gpus_once_no_trial_waits(cluster, tmp_path):
     assert not grid.errors and [sizes_in(each) for each in rows[:2]] == [[1], [1]]
     assert sizes_in(rows[2]) == [1, 2] and rows[2][-1]["gpus"] == 2
     assert [row["count"] for row in rows[2]] == [*range(len(rows[2]))]
+    assert all_is_free()
+
+
+class MakesOneWait(FIFOScheduler):
+    """Pauses the first trial once both have grown, until the other has shrunk. Then both end."""
+
+    has_paused = False
+
+    def on_trial_result(self, tune_controller, trial, result):
+        first, second = tune_controller.get_trials()
+        if self.has_paused:
+            return self.STOP if trial is first or result["workers"] == 1 else self.CONTINUE
+        self.has_paused = (
+            trial is first and result["workers"] == second.last_result.get("workers") == 2
+        )
+        return self.PAUSE if self.has_paused else self.CONTINUE
+
+    def choose_trial_to_run(self, tune_controller):
+        if not self.has_paused or tune_controller.get_trials()[1].is_finished():
+            return super().choose_trial_to_run(tune_controller)
+
+
+def test_workers_are_shared_fairly_and_given_back_when_a_trial_waits(sweep):
+    options = {"scheduler": ElasticScheduler(MakesOneWait(), max_workers=8), "num_samples": 2}
+    options |= {"config": {"counts": 300, "last_size": 0}, "callbacks": [results := Results()]}
+    for trial in sweep(DistributedTrainableCreator(counting), **options).trials:
+        assert sizes_in(results(trial)) == [1, 2, 1]
+        assert [row["count"] for row in results(trial)] == [*range(len(results(trial)))]
     assert all_is_free()
 
 
