@@ -56,7 +56,8 @@ class TrialHost(Host):
         # Only validations count as iterations, so that mid-epoch checkpoints do not use up the
         # budget that a scheduler gives the trial.
         metrics = result.metrics | result.stale | {"training_iteration": result.iteration}
-        metrics |= result.pace if current_session().trial.is_elastic else {}
+        if current_session().trial.is_elastic:  # A forgotten result, told again, has no pace.
+            metrics |= result.pace or {"most_workers": 1}
         metrics = dict(sorted(metrics.items(), key=lambda item: self._prominence(item[0])))
         staged = ray.train.Checkpoint.from_directory(checkpoint.path)
         current_session().report(metrics, staged, stale=tuple(result.stale))
