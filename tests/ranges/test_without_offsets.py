@@ -141,11 +141,16 @@ def test_a_window_that_memory_cannot_hold_is_refused(http):
 def test_the_training_process_fetches_nothing(http, tmp_path, has_offsets):
     url = publish(http, [EACH] * 6) if has_offsets else serve(http, 6)
     loader = Loader(DataSource(url, tmp_path / "cache"), **ORDER)
-    own = psutil.Process()
-    before = {each.laddr for each in own.net_connections()}
+
+    def own_connections():
+        """Those to other servers may have the same local port as one of the child's."""
+        to_server = (each for each in psutil.Process().net_connections() if each.raddr)
+        return {each.laddr for each in to_server if http.url.endswith(f":{each.raddr.port}")}
+
+    before = own_connections()
     http.connections.clear()
     assert len(flat(map(numbers, itertools.chain(loader, loader)))) == 120
-    ours = {each.laddr for each in own.net_connections()} | before
+    ours = own_connections() | before
     assert http.connections and not http.connections & ours
 
 
