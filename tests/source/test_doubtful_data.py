@@ -170,9 +170,9 @@ def test_many_samples_whose_members_are_far_apart():
 
 
 def test_verify_vouches_only_for_what_it_decoded(run):
-    pack([{kind: b"junk", "json": {}} for kind in ("wma", "wma", "avi")], "speech")
+    pack([{kind: b"junk", "json": {}} for kind in ("avi", "avi", "mpg")], "speech")
     said = run("inspect", "speech", "--verify")
-    assert "Every sample decodes" not in said and "leaves them as bytes: wma, avi" in said
+    assert "Every sample decodes" not in said and "leaves them as bytes: avi, mpg" in said
 
 
 @pytest.fixture
