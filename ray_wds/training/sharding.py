@@ -4,6 +4,7 @@ Each function takes plain tensors too, so its callers need not know the strategy
 tensor or an `OnFirst`, every rank must make the same calls in the same order.
 """
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,7 +22,21 @@ def local(tensor: Any) -> torch.Tensor:
 
 
 def whole(tensor: Any) -> torch.Tensor:
-    return tensor.full_tensor() if is_sharded(tensor) else tensor
+    """Gather the ranks' rows.
+
+    DTensor's `full_tensor` can corrupt the heap under Gloo, whose threads record their last
+    operation's name without a lock. Only that operation's name is long enough to be allocated.
+    """
+    if not is_sharded(tensor):
+        return tensor
+    if not tensor.placements[0].is_shard(0):  # as an optimizer's statistics may be
+        return tensor.full_tensor()
+    own, ranks = local(tensor), dist.get_world_size()
+    padded = own.new_zeros(math.ceil(len(tensor) / ranks), *own.shape[1:])
+    padded[: len(own)] = own
+    gathered = own.new_empty(ranks, *padded.shape)
+    dist.all_gather(list(gathered), padded)
+    return gathered.flatten(0, 1)[: len(tensor)]
 
 
 @dataclass
