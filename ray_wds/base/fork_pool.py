@@ -31,7 +31,7 @@ from typing import Any, NoReturn
 import cloudpickle
 import numpy as np
 
-from ray_wds.base.locks import Handle
+from ray_wds.base.locks import Handle, thread_lock
 
 DEPTH = 2  # tasks that one worker holds at a time
 _KEPT_BUFFER_BYTES = 32 << 20  # a larger buffer is given back while the pool is idle
@@ -100,7 +100,8 @@ class WorkerPool:
             serve = functools.partial(_start_afresh, pickled, afresh_with)
         parent = _ParentThread(serve, self._workers)
         self.close = weakref.finalize(self, _stop, self._workers, parent.released, os.getpid())
-        with _fork_lock(os.getpid()):
+        # Libraries' fork handlers assume that one thread forks at a time. filelock's raises.
+        with thread_lock("fork"):
             parent.start()
             parent.forked.wait()
         if parent.error is not None:
@@ -214,15 +215,6 @@ class _ParentThread(threading.Thread):
         del self._serve, kept  # this thread must not keep the pool's owner alive
         self.forked.set()
         self.released.wait()
-
-
-@functools.cache
-def _fork_lock(pid: int) -> threading.Lock:
-    """Lets one thread fork at a time, as libraries' fork handlers assume. filelock's raises."""
-    return threading.Lock()
-
-
-_fork_lock(os.getpid())  # made now, since two threads that both miss the cache would each get one
 
 
 def _thread_locals() -> list[Any]:

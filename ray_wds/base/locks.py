@@ -11,9 +11,10 @@ import os
 import resource
 import sys
 import tempfile
+import threading
 import time
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any, Self
 
 from ray_wds.base.waits import WaitTimer
@@ -22,6 +23,7 @@ LONGEST_WAIT_S = 1800
 _FIRST_PAUSE_S, _LONGEST_PAUSE_S = 0.0002, 0.02
 
 _locked: "weakref.WeakSet[Handle]" = weakref.WeakSet()
+_thread_locks: dict[tuple[int, Hashable], threading.Lock] = {}  # by process and name
 
 
 if TYPE_CHECKING or sys.version_info >= (3, 12):
@@ -41,6 +43,11 @@ def most_open_files(share: int) -> int:
     """Return one part in `share` of the files that this process may have open."""
     limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
     return sys.maxsize if limit == resource.RLIM_INFINITY else max(1, limit // share)
+
+
+def thread_lock(name: Hashable) -> threading.Lock:
+    """Return this process's lock of that name. A fork gets its own, which nobody holds."""
+    return _thread_locks.setdefault((os.getpid(), name), threading.Lock())
 
 
 class Closing:

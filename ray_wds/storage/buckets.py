@@ -7,7 +7,6 @@ a range costs one, which shows the version too.
 import base64
 import contextlib
 import datetime
-import functools
 import itertools
 import math
 import os
@@ -23,7 +22,7 @@ from urllib.parse import parse_qsl, quote, unquote, urlencode, urlsplit
 from xml.etree import ElementTree
 from xml.sax.saxutils import escape
 
-from ray_wds.base.locks import Handle
+from ray_wds.base.locks import Handle, thread_lock
 from ray_wds.base.values import as_switch
 from ray_wds.storage.cache import Cancelled
 from ray_wds.storage.http import HttpStore, timestamp
@@ -62,11 +61,6 @@ class Client(NamedTuple):
 
 
 _clients: dict[Any, Client] = {}  # finding credentials is slow
-
-
-@functools.cache
-def _connecting(pid: int) -> threading.Lock:
-    return threading.Lock()
 
 
 class Bucket(HttpStore):
@@ -280,7 +274,7 @@ class Bucket(HttpStore):
         """A change in the environment makes a new client, and so does a fork."""
         settings = [(name, os.environ[name]) for name in os.environ if name.startswith(_SETTINGS)]
         key = self.kind, self.login, self.bucket, self.query, os.getpid(), *settings
-        with _connecting(os.getpid()):
+        with thread_lock("connecting"):
             client = _clients.get(key)
             if client is None or region not in (None, client.region):
                 self.check_options()

@@ -5,7 +5,6 @@ import functools
 import netrc
 import os
 import re
-import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
@@ -16,6 +15,7 @@ from urllib.parse import SplitResult, unquote, urlsplit
 
 import urllib3
 
+from ray_wds.base.locks import thread_lock
 from ray_wds.storage.http_client import Headers, Response, Server, proxy_for, request, server_of
 from ray_wds.storage.pace import Replay
 from ray_wds.storage.store import (
@@ -124,7 +124,7 @@ class HttpStore(Store):
 
     def alone(self) -> AbstractContextManager[Any]:
         """Let one thread follow an object's redirects, for all."""
-        return _locks(os.getpid())[hash(self.url) % _LOCKS]
+        return thread_lock(("redirects", hash(self.url) % _LOCKS))
 
     def login_at(self, server: Server) -> Headers:
         own = urlsplit(self.url)
@@ -173,11 +173,6 @@ class HttpStore(Store):
         if now.modified and stat.modified:
             return now.modified == stat.modified
         return not stat.is_versioned or stat.version.startswith(self.stat().version)
-
-
-@functools.cache
-def _locks(pid: int) -> list[threading.Lock]:
-    return [threading.Lock() for _ in range(_LOCKS)]
 
 
 def _is_partial(response: Response) -> bool:

@@ -23,7 +23,7 @@ from typing import Any
 import numpy as np
 from xxhash import xxh3_64_intdigest
 
-from ray_wds.base.locks import Closing, Handle
+from ray_wds.base.locks import Closing, Handle, thread_lock
 from ray_wds.storage.cache import Cache, Cancelled, NoRoom
 
 log = logging.getLogger(__name__)
@@ -92,7 +92,8 @@ class _RecordFile(Closing):
         if not self.is_taking() or sum(map(len, records.values())) > _MOST_BYTES_AT_ONCE:
             return
         with self._owner.pausing_on_failure(), contextlib.ExitStack() as stack:
-            with _thread_lock(os.getpid()), self._cache.locked() as ledger:
+            # The first lock queues this process's threads, which would all poll the second.
+            with thread_lock("records"), self._cache.locked() as ledger:
                 file = stack.enter_context(self._cache.open_to_grow(self._name))
                 size = os.fstat(file.fd).st_size
                 buckets, writes, end = self._place(file, size, records)
@@ -254,12 +255,6 @@ def _find(table: Any, bucket: int, key: bytes) -> int:
 
 def _checksum(key: bytes, record: Any) -> int:
     return xxh3_64_intdigest(record, int.from_bytes(key[8:])) & 0xFFFFFFFF
-
-
-@functools.cache
-def _thread_lock(pid: int) -> threading.Lock:
-    """Queues a process's threads, which would otherwise all poll the cache's lock file."""
-    return threading.Lock()
 
 
 @functools.cache
