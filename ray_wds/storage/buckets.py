@@ -29,6 +29,7 @@ from ray_wds.storage.http import HttpStore, timestamp
 from ray_wds.storage.http_client import Headers, Response, request
 from ray_wds.storage.locations import split_query
 from ray_wds.storage.store import (
+    Denied,
     Entry,
     LikelyMistake,
     NotFound,
@@ -199,7 +200,7 @@ class Bucket(HttpStore):
             is_first = next(attempts) == 0
             try:
                 self.call_for_xml("POST", upload, body.encode())
-            except NotFound:  # the answer to an earlier attempt may have been lost
+            except (NotFound, Denied):  # the answer to an earlier attempt may have been lost
                 if is_first or self.stat().size != size:
                     raise
 

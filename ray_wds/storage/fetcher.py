@@ -25,8 +25,8 @@ from ray_wds.storage.locations import (
     split_query,
     unsigned,
 )
-from ray_wds.storage.pace import LEAST_BYTES_PER_S
 from ray_wds.storage.store import (
+    LEAST_BYTES_PER_S,
     Chunks,
     Denied,
     Entry,
@@ -222,13 +222,12 @@ class Fetcher:
 
     def stat_if_present(self, url: str, or_denied: bool = True) -> Stat | None:
         """Return None for an object that is missing, or forbidden: stores often hide which."""
+        absences = (NotFound, Denied) if or_denied else (NotFound,)
 
         def stat_or_none() -> Stat | None:
             try:
                 return self._store(url).stat()
-            except NotFound as error:
-                if isinstance(error, Denied) and not or_denied:
-                    raise
+            except absences:
                 return None
 
         return self.retry(url, stat_or_none)
@@ -241,8 +240,8 @@ class Fetcher:
             store = self._store(url)
             try:
                 return next(store.list(recursive=False), None) is not None
-            except NotFound:
-                with contextlib.suppress(NotFound):  # one may be allowed to read, and not to list
+            except (NotFound, Denied):  # one may be allowed to read, and not to list
+                with contextlib.suppress(NotFound, Denied):
                     store.stat()
                     return False
                 raise

@@ -65,9 +65,7 @@ class FsspecStore(Store):
             with self._opened() as (filesystem, path):
                 folder = f"{path.rstrip('/')}/{within}".rstrip("/") if within else path
                 listing = filesystem.ls(folder, detail=True)
-        except NotFound as error:
-            if isinstance(error, Denied):
-                raise
+        except NotFound:
             return
         for facts in listing:
             if facts["name"].strip("/") == folder.strip("/"):

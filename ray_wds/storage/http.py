@@ -17,7 +17,6 @@ import urllib3
 
 from ray_wds.base.locks import thread_lock
 from ray_wds.storage.http_client import Headers, Response, Server, proxy_for, request, server_of
-from ray_wds.storage.pace import Replay
 from ray_wds.storage.store import (
     CHANGED,
     Chunks,
@@ -47,10 +46,6 @@ class HttpStore(Store):
 
     has_replicas = True
 
-    def __init__(self, *arguments: Any) -> None:
-        super().__init__(*arguments)
-        self._replay = Replay()
-
     def stat(self) -> Stat:
         with self.request("HEAD", {}) as response:
             if response.status == 404 or is_retryable(response.status):
@@ -65,7 +60,7 @@ class HttpStore(Store):
 
     def read(self, start: int, stop: int | None, stat: Stat) -> Chunks:
         """Without a version, a transfer begins again, and must repeat what it has given."""
-        start -= self._replay.length
+        start -= self.replay.length
         wanted = f"bytes={start}-{'' if stop is None else stop - 1}"
         with self.request("GET", {"Range": wanted} if start or stop else {}) as response:
             has_shrunk = response.status == 416 and start < (stat.size or 0)
@@ -80,7 +75,7 @@ class HttpStore(Store):
                 raise TransientError("the server sent another range than was asked for")
             body = iter(lambda: response.read1(_CHUNK_BYTES, decode_content=False), b"")
             chunks = byte_range(body, start - first, None if stop is None else stop - first)
-            yield from chunks if stat.is_versioned else self._replay.restarted(chunks)
+            yield from chunks if stat.is_versioned else self.replay.restarted(chunks)
 
     @contextlib.contextmanager
     def request(self, method: str, headers: Headers) -> Iterator[Response]:
@@ -165,11 +160,9 @@ class HttpStore(Store):
         if None not in (now.size, stat.size) and now.size != stat.size:
             return False
         if now.etag and stat.etag:  # each replica may make its own
-            is_alike = now.size is not None and (now.size, now.modified) == (
-                stat.size,
-                stat.modified,
-            )
-            return now.etag == stat.etag or (self.has_replicas and stat.is_settled and is_alike)
+            has_the_size = now.size is not None and now.size == stat.size
+            is_replica = has_the_size and stat.is_settled and now.modified == stat.modified
+            return now.etag == stat.etag or (self.has_replicas and is_replica)
         if now.modified and stat.modified:
             return now.modified == stat.modified
         return not stat.is_versioned or stat.version.startswith(self.stat().version)

@@ -21,8 +21,7 @@ from urllib.parse import SplitResult, unquote, urljoin, urlsplit
 
 import urllib3
 
-from ray_wds.storage.pace import Pace
-from ray_wds.storage.store import PermanentError, Stalled, TransientError
+from ray_wds.storage.store import Pace, PermanentError, Stalled, TransientError
 
 Response = urllib3.BaseHTTPResponse
 Headers = dict[str, str]

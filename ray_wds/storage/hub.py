@@ -23,7 +23,7 @@ from ray_wds.storage.cache import Cache
 from ray_wds.storage.http import HttpStore
 from ray_wds.storage.http_client import Headers, Response, Server, request, server_of
 from ray_wds.storage.locations import HUB_DATA_SET, digest
-from ray_wds.storage.store import Denied, Entry, NotFound, PermanentError, Stat, TransientError
+from ray_wds.storage.store import Entry, NotFound, PermanentError, Stat, TransientError
 
 _NEXT_PAGE = re.compile(r'<([^>]+)>\s*;\s*rel="next"')
 
@@ -54,8 +54,7 @@ class HubUrl(HttpStore):
             try:
                 return super().stat()
             except NotFound as error:
-                if not isinstance(error, Denied):
-                    self._answers.write_blob(key, str(error).encode())
+                self._answers.write_blob(key, str(error).encode())
                 raise
 
     def kept_address(self) -> str | None:
@@ -128,8 +127,8 @@ class HubStore(HubUrl):
         while page:
             try:
                 entries, page = self._get(page)
-            except NotFound as error:
-                if isinstance(error, Denied) or page != first:
+            except NotFound:
+                if page != first:
                     raise
                 return
             for entry in entries:

@@ -9,14 +9,13 @@ import subprocess
 import tempfile
 import time
 from collections.abc import Iterator
-from typing import Any
 
 from ray_wds.storage.locations import PIPE, without_arguments
-from ray_wds.storage.pace import Pace, Replay
 from ray_wds.storage.store import (
     Chunks,
     LikelyMistake,
     NoRanges,
+    Pace,
     PermanentError,
     Stalled,
     Stat,
@@ -32,10 +31,7 @@ _CHUNK_BYTES = 1 << 20
 class PipeStore(Store):
     """A command's output. It cannot seek, so a retry runs it again and checks what it repeats."""
 
-    def __init__(self, *arguments: Any) -> None:
-        super().__init__(*arguments)
-        self._command, self._replay = self.url.removeprefix(PIPE), Replay()
-        self._written = 0  # bytes, by the latest run
+    _written = 0  # bytes, by the latest run
 
     def stat(self) -> Stat:
         return Stat(None, "", is_versioned=False)
@@ -44,7 +40,7 @@ class PipeStore(Store):
         if stop is not None:
             raise NoRanges
         with contextlib.closing(self._run()) as output:
-            yield from self._replay.restarted(byte_range(output, start - self._replay.length, None))
+            yield from self.replay.restarted(byte_range(output, start - self.replay.length, None))
 
     def _run(self) -> Chunks:
         # Without pipefail, `curl ... | gunzip` would hide the exit status of curl.
@@ -53,7 +49,7 @@ class PipeStore(Store):
         with (
             tempfile.TemporaryFile() as errors,
             subprocess.Popen(
-                [*shell, "-c", self._command],
+                [*shell, "-c", self.url.removeprefix(PIPE)],
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.PIPE,
                 stderr=errors,

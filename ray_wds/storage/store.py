@@ -1,4 +1,4 @@
-"""What every kind of store offers, how it says that it failed, and the one for local files."""
+"""What every kind of store offers, how it fails and checks a transfer, and the local store."""
 
 import contextlib
 import os
@@ -7,6 +7,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Iterable, Iterator
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
+
+from xxhash import xxh3_64
 
 from ray_wds.base.locks import Handle
 
@@ -17,6 +19,7 @@ CHANGED = "it changed while it was being read. Start again once nothing writes t
 # The server lacks a method, a version or an extension, is set up in a loop, or wants a login.
 _PERMANENT_5XX = (501, 505, 506, 508, 510, 511)
 _CHUNK_BYTES = 1 << 20
+LEAST_BYTES_PER_S = 1000
 
 
 class Stat(NamedTuple):
@@ -75,10 +78,10 @@ class PermanentError(Exception):
 
 
 class NotFound(PermanentError):
-    """The object does not exist, or may not be read: stores often hide which."""
+    """The store knows no such object."""
 
 
-class Denied(NotFound):
+class Denied(PermanentError):
     """The store has refused access, so the object may well exist."""
 
 
@@ -86,11 +89,66 @@ class NoRanges(Exception):
     """The store cannot give a part of the object without sending all that comes before it."""
 
 
+class Pace:
+    """Judges a transfer from its first byte on, each time it has been waited for `timeout_s`.
+
+    Only the time spent waiting for bytes counts, so a slow consumer is no stall.
+    """
+
+    def __init__(self, timeout_s: float) -> None:
+        self._timeout_s = timeout_s
+        self._has_begun = False
+        self._received = 0
+        self._waited_s = 0.0
+
+    def record(self, received: int, waited_s: float) -> None:
+        """Add one read, and raise `Stalled` if too little has come."""
+        if not received:
+            return
+        self._received += received
+        if self._has_begun:
+            self._waited_s += waited_s
+        self._has_begun = True
+        if self._waited_s < self._timeout_s:
+            return
+        if self._received < LEAST_BYTES_PER_S * self._waited_s:
+            raise Stalled(
+                f"the transfer stalled: {self._received:,} bytes came in {self._waited_s:.1f} s, "
+                f"under {LEAST_BYTES_PER_S:,} a second"
+            )
+        self._received, self._waited_s = 0, 0.0
+
+
+class Replay:
+    """The length and checksum of what one transfer has yielded, over all its attempts."""
+
+    def __init__(self) -> None:
+        self.length = 0
+        self._checksum = xxh3_64()
+
+    def restarted(self, chunks: Iterable[bytes]) -> Iterator[bytes]:
+        """Yield what is new in chunks that begin at the transfer's start."""
+        to_repeat, checksum = self.length, xxh3_64()
+        for chunk in chunks:
+            repeated, new = chunk[:to_repeat], chunk[to_repeat:]
+            checksum.update(repeated)
+            to_repeat -= len(repeated)
+            if repeated and not to_repeat and checksum.digest() != self._checksum.digest():
+                raise PermanentError(CHANGED)
+            if new:
+                self.length += len(new)
+                self._checksum.update(new)
+                yield new
+        if to_repeat:
+            raise PermanentError(CHANGED)
+
+
 class Store(ABC):
     """Access to one location. Each method makes one attempt, and the `Fetcher` retries."""
 
     def __init__(self, url: str, timeout_s: float, session: Session) -> None:
         self.url, self.timeout_s, self.session = url, timeout_s, session
+        self.replay = Replay()  # for a transfer that cannot go on from its last byte
 
     @abstractmethod
     def stat(self) -> Stat:
