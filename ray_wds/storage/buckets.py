@@ -89,9 +89,8 @@ class Bucket(HttpStore):
 
     def check_options(self) -> None:
         if others := self.options.keys() - self.OPTIONS:
-            raise PermanentError(
-                f"{self.kind}:// takes {', '.join(self.OPTIONS)}, not {min(others)}"
-            )
+            known = ", ".join(self.OPTIONS)
+            raise PermanentError(f"{self.kind}:// takes {known}, not {min(others)}")
 
     @contextlib.contextmanager
     def request(
@@ -147,27 +146,26 @@ class Bucket(HttpStore):
     def list(self, recursive: bool) -> Iterator[Entry]:
         folder = f"{self.key.rstrip('/')}/".lstrip("/")
         query = {"prefix": folder} | ({} if recursive else {"delimiter": "/"})
-        page: Query | None = {}
-        while page is not None:
-            entries, page = self.list_page(query | page)
-            yield from (e._replace(name=e.name[len(folder) :]) for e in entries if e.name != folder)
+        for entry in self.entries(query):
+            if entry.name != folder:
+                yield entry._replace(name=entry.name[len(folder) :])
 
-    def list_page(self, query: Query) -> tuple[Iterator[Entry], Query | None]:
-        """Return some entries, and what asks for the next."""
-        page = self.call_for_xml("GET", {"list-type": "2"} | query, of_bucket=True)
-
-        def entries() -> Iterator[Entry]:
+    def entries(self, query: Query) -> Iterator[Entry]:
+        """Yield the entries of all pages of a listing, under their whole keys."""
+        while True:
+            page = self.call_for_xml("GET", {"list-type": "2"} | query, of_bucket=True)
+            following = page.findtext("{*}NextContinuationToken")
+            if page.findtext("{*}IsTruncated") == "true" and not following:
+                raise PermanentError("the store cut its listing short, and gave no way to go on")
             for each in page.iterfind("{*}Contents"):
                 modified = datetime.datetime.fromisoformat(each.findtext("{*}LastModified", ""))
                 size = int(each.findtext("{*}Size", ""))
                 yield Entry(each.findtext("{*}Key", ""), size, modified.timestamp())
             for each in page.iterfind("{*}CommonPrefixes/{*}Prefix"):
                 yield Entry(each.text or "")
-
-        following = page.findtext("{*}NextContinuationToken")
-        if page.findtext("{*}IsTruncated") == "true" and not following:
-            raise PermanentError("the store cut its listing short, and gave no way to go on")
-        return entries(), {"continuation-token": following} if following else None
+            if not following:
+                return
+            query = query | {"continuation-token": following}
 
     def write(self, file: Handle, retry: Retry) -> None:
         size = file.size()
@@ -341,9 +339,8 @@ class S3(Bucket):
             headers.update(own)
             return url
 
-        return Client(
-            server.geturl(), sign, session.get_config_variable("ca_bundle"), region, advice
-        )
+        authority = session.get_config_variable("ca_bundle")
+        return Client(server.geturl(), sign, authority, region, advice)
 
 
 class GoogleStorage(Bucket):
@@ -382,9 +379,8 @@ class GoogleStorage(Bucket):
                 headers["Accept-Encoding"] = "gzip"
             return url
 
-        server = self.endpoint(
-            emulator or "storage.googleapis.com", "http" if emulator else "https"
-        )
+        scheme = "http" if emulator else "https"
+        server = self.endpoint(emulator or "storage.googleapis.com", scheme)
         return Client(f"{server}/{self.bucket}", sign)
 
 
@@ -434,21 +430,19 @@ class Azure(Bucket):
 
         return Client(f"{server}/{container}", sign)
 
-    def list_page(self, query: Query) -> tuple[Iterator[Entry], Query | None]:
-        page = self.call_for_xml(
-            "GET", {"restype": "container", "comp": "list"} | query, of_bucket=True
-        )
-        entries = (
-            Entry(
-                each.findtext("Name", ""),
-                int(each.findtext("Properties/Content-Length") or 0),
-                timestamp(each.findtext("Properties/Last-Modified", "")),
-            )
-            for each in page.iterfind("Blobs/*")
-            if each.tag == "BlobPrefix" or each.findtext("Properties/ResourceType") != "directory"
-        )
-        following = page.findtext("NextMarker")
-        return entries, {"marker": following} if following else None
+    def entries(self, query: Query) -> Iterator[Entry]:
+        query = {"restype": "container", "comp": "list"} | query
+        while True:
+            page = self.call_for_xml("GET", query, of_bucket=True)
+            for each in page.iterfind("Blobs/*"):
+                is_folder = each.findtext("Properties/ResourceType") == "directory"
+                if each.tag == "BlobPrefix" or not is_folder:
+                    size = int(each.findtext("Properties/Content-Length") or 0)
+                    modified = timestamp(each.findtext("Properties/Last-Modified", ""))
+                    yield Entry(each.findtext("Name", ""), size, modified)
+            query["marker"] = page.findtext("NextMarker", "")
+            if not query["marker"]:
+                return
 
     def write_in_parts(self, put_parts: Callable[..., Any], size: int, retry: Retry) -> None:
         upload = uuid.uuid4().hex

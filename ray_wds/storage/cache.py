@@ -443,14 +443,6 @@ class Draft:
             self.size += written
             view = view[written:]
 
-    def filled(self, fill: Callable[["Draft"], None]) -> Handle:
-        try:
-            fill(self)
-            return self.finish()
-        except BaseException:
-            self.abandon()
-            raise
-
     def finish(self) -> Handle:
         """Publish the entry, and return it open for reading."""
         os.ftruncate(self.handle.fd, self.size)
@@ -460,9 +452,14 @@ class Draft:
             self.handle.lock(shared=True)
         return self.handle
 
-    def abandon(self) -> None:
-        with self.handle, self._cache.locked():
-            Path(self.handle.path).unlink(missing_ok=True)
+    def filled(self, fill: Callable[["Draft"], None]) -> Handle:
+        try:
+            fill(self)
+            return self.finish()
+        except BaseException:
+            with self.handle, self._cache.locked():
+                Path(self.handle.path).unlink(missing_ok=True)
+            raise
 
     def _grow(self, needed: int) -> None:
         with self._cache.locked() as ledger:

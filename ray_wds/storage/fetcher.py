@@ -2,9 +2,9 @@
 
 import contextlib
 import functools
-import importlib
 import io
 import logging
+import pkgutil
 import random
 import threading
 import time
@@ -45,14 +45,14 @@ from ray_wds.storage.store import (
 log = logging.getLogger(__name__)
 T = TypeVar("T")
 
-_STORES = {  # by scheme, a module and its class
-    "pipe": ("pipe", "PipeStore"),
-    "http": ("http", "HttpStore"),
-    "https": ("http", "HttpStore"),
-    "s3": ("buckets", "S3"),
-    "gs": ("buckets", "GoogleStorage"),
-    "gcs": ("buckets", "GoogleStorage"),
-    "az": ("buckets", "Azure"),
+_STORES = {  # by scheme. A module is loaded when it is first needed
+    "pipe": "pipe:PipeStore",
+    "http": "http:HttpStore",
+    "https": "http:HttpStore",
+    "s3": "buckets:S3",
+    "gs": "buckets:GoogleStorage",
+    "gcs": "buckets:GoogleStorage",
+    "az": "buckets:Azure",
 }
 _DOING = {"read": "Reading", "write": "Writing"}
 _LEAST_PROGRESS_BYTES = 1000
@@ -183,17 +183,15 @@ class Attempts:
 
 
 def store_for(url: str) -> type[Store]:
-    """Each kind's module is loaded when first needed."""
     kind = scheme(url)
     if kind is None:
         return LocalStore
-    module, name = _STORES.get(kind, ("fsspec_store", "FsspecStore"))
+    name = _STORES.get(kind, "fsspec_store:FsspecStore")
     if HUB_DATA_SET.fullmatch(url):
-        module, name = "hub", "HubStore"
-    elif module == "http" and "/resolve/" in url:
-        module, name = "hub", "HubUrl"
-    store: type[Store] = getattr(importlib.import_module(f"ray_wds.storage.{module}"), name)
-    return store
+        name = "hub:HubStore"
+    elif kind in ("http", "https") and "/resolve/" in url:
+        name = "hub:HubUrl"
+    return pkgutil.resolve_name(f"ray_wds.storage.{name}")
 
 
 def works_in_a_fork(url: str) -> bool:

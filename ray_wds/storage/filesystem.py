@@ -9,6 +9,7 @@ import io
 import re
 import tempfile
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import pyarrow as pa
@@ -34,16 +35,14 @@ def open_filesystem(url: str) -> tuple[Any, str]:
     return pafs.PyFileSystem(StoreHandler(found[1], query)), found[2]
 
 
+@dataclass
 class StoreHandler(pafs.FileSystemHandler):
     """Folders exist only as the beginnings of files' names, and a file appears once it is whole."""
 
+    root: str
+    query: str
+
     __reduce__ = reduce_by_name
-
-    def __init__(self, root: str, query: str) -> None:
-        self.root, self.query = root, query
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, StoreHandler) and vars(other) == vars(self)
 
     def get_type_name(self) -> str:
         return redact(self.root).removesuffix("://")
@@ -73,8 +72,7 @@ class StoreHandler(pafs.FileSystemHandler):
             self.download(path, copy.name)
             return pa.OSFile(copy.name)
 
-    def open_input_stream(self, path: str) -> Any:
-        return self.open_input_file(path)
+    open_input_stream = open_input_file
 
     def open_output_stream(self, path: str, metadata: Any) -> Any:
         return pa.PythonFile(_Upload(self, path), mode="w")

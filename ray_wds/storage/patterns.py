@@ -131,8 +131,8 @@ def _variable(match: re.Match[str]) -> str:
     return os.environ[name]
 
 
-def _expand_braces(literal: str, rest: str) -> list[str]:
-    pattern = literal + rest
+def expand_braces(pattern: str) -> list[str]:
+    literal, rest = _split_literal(pattern)
     if "{" not in rest:
         return [pattern]
     too_many = ConfigError(
@@ -215,10 +215,6 @@ def table_format(url: str) -> str | None:
     """Return "parquet", "csv" and so on, or None for a file that is no table."""
     suffix = _TABLE_FILE.search(file_name(url))
     return suffix[1].lower() if suffix else None
-
-
-def expand_braces(pattern: str) -> list[str]:
-    return _expand_braces(*_split_literal(pattern))
 
 
 def _glob(pattern: str, fetcher: Fetcher) -> list[str]:
