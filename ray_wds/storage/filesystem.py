@@ -35,7 +35,7 @@ def open_filesystem(url: str) -> tuple[Any, str]:
     return pafs.PyFileSystem(StoreHandler(found[1], query)), found[2]
 
 
-@dataclass
+@dataclass(repr=False)  # which would show a login or a signature
 class StoreHandler(pafs.FileSystemHandler):
     """Folders exist only as the beginnings of files' names, and a file appears once it is whole."""
 

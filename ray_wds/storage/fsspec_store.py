@@ -52,15 +52,11 @@ class FsspecStore(Store):
     def read(self, start: int, stop: int | None, stat: Stat) -> Chunks:
         options = {} if stop is None else {"cache_type": "none"}  # it would read megabytes ahead
         with self._opened() as (filesystem, path), filesystem.open(path, "rb", **options) as file:
-            file.seek(start)
-            yield from read_file(file, None if stop is None else stop - start, _CHUNK_BYTES)
+            yield from read_file(file, start, stop, _CHUNK_BYTES)
         if not stat.version.startswith(self.stat().version):
             raise PermanentError(CHANGED)
 
-    def list(self, recursive: bool) -> Iterator[Entry]:
-        return self._below("", recursive)
-
-    def _below(self, within: str, recursive: bool) -> Iterator[Entry]:
+    def list(self, recursive: bool, within: str = "") -> Iterator[Entry]:
         try:
             with self._opened() as (filesystem, path):
                 folder = f"{path.rstrip('/')}/{within}".rstrip("/") if within else path
@@ -76,7 +72,7 @@ class FsspecStore(Store):
             if facts["type"] != "directory":
                 yield Entry(name, facts["size"], time if isinstance(time, int | float) else None)
             elif recursive:
-                yield from self._below(f"{name}/", recursive)
+                yield from self.list(recursive, f"{name}/")
             else:
                 yield Entry(f"{name}/")
 
@@ -127,10 +123,8 @@ def as_store_error(error: BaseException) -> Exception:
         error = cause
     text = str(error) if isinstance(error, OSError) else f"{type(error).__name__}: {error}"
     status = _status_of(error)
-    if (
-        isinstance(error, FileNotFoundError | IsADirectoryError | NotADirectoryError)
-        or status == 404
-    ):
+    is_absent = isinstance(error, FileNotFoundError | IsADirectoryError | NotADirectoryError)
+    if is_absent or status == 404:
         return NotFound("404, no such object")
     if isinstance(error, PermissionError) or status in (401, 403) or "ACCESS_DENIED" in text:
         return Denied(f"403, access denied; check the credentials ({error})")

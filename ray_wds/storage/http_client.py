@@ -118,22 +118,20 @@ def _send(
 
 def proxy_for(scheme: str, host: str, port: int | None) -> str | None:
     """Return the proxy for requests to this server, as curl would, or None to reach it directly."""
-    setting = _variable(f"{scheme}_proxy")
-    if setting is None:
-        setting = _variable("all_proxy")
-    return (
-        setting.strip() if setting and not _is_exempt(host, port, _variable("no_proxy")) else None
-    )
+    setting = _variable(f"{scheme}_proxy", otherwise=_variable("all_proxy"))
+    if not setting or _is_exempt(host, port, _variable("no_proxy")):
+        return None
+    return setting.strip()
 
 
-def _variable(name: str) -> str | None:
+def _variable(name: str, otherwise: str = "") -> str:
     """The name in lower case comes first, even if it is empty."""
-    return os.environ.get(name, os.environ.get(name.upper()))
+    return os.environ.get(name, os.environ.get(name.upper(), otherwise))
 
 
 @functools.lru_cache(maxsize=256)
-def _is_exempt(host: str, port: int | None, no_proxy: str | None) -> bool:
-    for entry in (no_proxy or "").lower().replace(",", " ").split():
+def _is_exempt(host: str, port: int | None, no_proxy: str) -> bool:
+    for entry in no_proxy.lower().replace(",", " ").split():
         name = entry.removesuffix(f":{port}").removeprefix("*.").strip(".[]")
         if entry == "*" or f".{host}".rstrip(".").endswith(f".{name}"):
             return True

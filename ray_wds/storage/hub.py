@@ -69,11 +69,8 @@ class HubUrl(HttpStore):
         return self._answers.alone(self._address_key, "resolving")
 
     def login_at(self, server: Server) -> Headers:
-        if (
-            server == server_of(urlsplit(endpoint()))
-            and not urlsplit(self.url).username
-            and token()
-        ):
+        is_the_hub = server == server_of(urlsplit(endpoint()))
+        if is_the_hub and not urlsplit(self.url).username and token():
             return {"Authorization": f"Bearer {token()}"}
         return super().login_at(server)
 

@@ -155,9 +155,8 @@ def _unsigned_url(url: str, cautious: bool) -> str:
     parts = [(part.partition("=")[0].lower(), part) for part in query.split("&")]
     path = address.partition("://")[2].partition("/")[2]
     names_a_file = is_shard_name(path.rpartition("/")[2]) or is_shard_name(query)
-    signing = _signing_parameters(
-        {name for name, _ in parts}, names_a_file, with_tokens=not cautious
-    )
+    names = {name for name, _ in parts}
+    signing = _signing_parameters(names, names_a_file, with_tokens=not cautious)
     naming = [part for name, part in parts if name not in signing or is_shard_name(part)]
     return address + (f"?{'&'.join(naming)}" if naming else "") + mark + fragment
 
@@ -243,10 +242,9 @@ def _signing_parameters(names: Set[str], names_a_file: bool, *, with_tokens: boo
         signing.update(filter(_BESIDE_A_SIGNER.fullmatch, names))
     if "sig" in names and names & {"sv", "se"}:
         signing.update(filter(_AZURE_SAS.fullmatch, names))
-    if names_a_file or names & _NAMES:
+    is_named = names_a_file or names & _NAMES
+    if is_named or (names & _SIGNATURES and names & _EXPIRIES):
         signing.update(names & (_SIGNATURES | _EXPIRIES))
-        if with_tokens:
-            signing.update(names & _TOKENS)
-    elif names & _SIGNATURES and names & _EXPIRIES:
-        signing.update(names & (_SIGNATURES | _EXPIRIES))
+    if is_named and with_tokens:
+        signing.update(names & _TOKENS)
     return signing

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import sys
 import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Iterable, Iterator
@@ -196,15 +197,13 @@ def byte_range(chunks: Iterable[bytes], start: int, stop: int | None) -> Iterato
             return
 
 
-def read_file(file: BinaryIO, length: int | None, chunk_bytes: int) -> Iterator[bytes]:
-    """Yield the next `length` bytes of an open file, or with None all the rest."""
-    while length is None or length > 0:
-        chunk = file.read(chunk_bytes if length is None else min(chunk_bytes, length))
-        if not chunk:
-            return
+def read_file(file: BinaryIO, start: int, stop: int | None, chunk_bytes: int) -> Iterator[bytes]:
+    """Yield bytes `start` to `stop` of a file that can seek."""
+    file.seek(start)
+    left = sys.maxsize if stop is None else stop - start
+    while left > 0 and (chunk := file.read(min(chunk_bytes, left))):
         yield chunk
-        if length is not None:
-            length -= len(chunk)
+        left -= len(chunk)
 
 
 def chunks_of(file: Handle) -> Iterator[bytes]:
@@ -227,8 +226,7 @@ class LocalStore(Store):
     def read(self, start: int, stop: int | None, stat: Stat) -> Chunks:
         try:
             with open(self.url, "rb") as file:
-                file.seek(start)
-                yield from read_file(file, None if stop is None else stop - start, _CHUNK_BYTES)
+                yield from read_file(file, start, stop, _CHUNK_BYTES)
                 if stat_of(os.fstat(file.fileno())) != stat:
                     raise PermanentError(CHANGED)
         except OSError as error:
