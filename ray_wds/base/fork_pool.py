@@ -20,7 +20,6 @@ import signal
 import struct
 import sys
 import threading
-import time
 import traceback
 import weakref
 from collections import deque
@@ -32,6 +31,7 @@ import cloudpickle
 import numpy as np
 
 from ray_wds.base.locks import Handle, thread_lock
+from ray_wds.base.waits import exit_after
 
 DEPTH = 2  # tasks that one worker holds at a time
 _KEPT_BUFFER_BYTES = 32 << 20  # a larger buffer is given back while the pool is idle
@@ -295,14 +295,8 @@ def _die_with(parent: int) -> None:
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL))
         if os.getppid() != parent:
             os._exit(1)
-        return
-
-    def watch() -> None:
-        while os.getppid() == parent:
-            time.sleep(0.5)
-        os._exit(1)
-
-    threading.Thread(target=watch, daemon=True).start()
+    else:
+        exit_after(parent)
 
 
 def _reap(worker: _Worker, wait: bool) -> str | None:

@@ -66,7 +66,7 @@ class Handle(Closing):
     """A file descriptor that closes once, at the latest when it is collected."""
 
     fd = -1
-    _holds_lock = False
+    holds_lock = False
 
     def __init__(self, path: str, flags: int = os.O_RDONLY) -> None:
         self.path = path
@@ -122,18 +122,13 @@ class Handle(Closing):
             fcntl.flock(self.fd, mode | fcntl.LOCK_NB)
         except BlockingIOError:
             return False
-        self._holds_lock = True
+        self.holds_lock = True
         return True
-
-    def close_inherited(self) -> None:
-        """Close a forked child's copy, and leave the lock with the parent."""
-        self._holds_lock = False
-        self.close()
 
     def close(self) -> None:
         fd, self.fd = self.fd, -1
         if fd >= 0:
-            if self._holds_lock:  # closing alone would leave the lock with a forked copy
+            if self.holds_lock:  # closing alone would leave the lock with a forked copy
                 fcntl.flock(fd, fcntl.LOCK_UN)
             os.close(fd)
 
@@ -160,7 +155,8 @@ def is_held(path: str) -> bool:
 def _disown_in_child() -> None:
     """A forked child must neither release its parent's locks nor keep evicted files on disk."""
     for handle in list(_locked):
-        handle.close_inherited()
+        handle.holds_lock = False
+        handle.close()
 
 
 os.register_at_fork(after_in_child=_disown_in_child)

@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import math
+import os
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -68,3 +69,15 @@ def running_beside(
     finally:
         done.set()
         thread.join(join_s)
+
+
+def exit_after(parent: int, grace_s: float = 0) -> None:
+    """Have this process end `grace_s` after its parent has."""
+
+    def watch() -> None:
+        while os.getppid() == parent:
+            time.sleep(0.5)
+        time.sleep(grace_s)
+        os._exit(1)
+
+    threading.Thread(target=watch, daemon=True).start()

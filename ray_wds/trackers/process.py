@@ -11,11 +11,10 @@ import os
 import signal
 import subprocess
 import sys
-import threading
-import time
 from multiprocessing.connection import Connection, Pipe
-from typing import Any, NoReturn
+from typing import Any
 
+from ray_wds.base.waits import exit_after
 from ray_wds.trackers.sink import Outcome, Row, Sink, TrackerError, Values, describe
 
 ORPHAN_WAIT_S = 5.0  # how long the child may take to mark the run, once training has been killed
@@ -97,7 +96,7 @@ class InChildProcess(Sink):
 
 def serve(descriptor: int, parent: int) -> None:
     """Answer each of the parent's calls with None or an error's text, until the sink is closed."""
-    threading.Thread(target=_exit_after, args=(parent,), daemon=True).start()
+    exit_after(parent, ORPHAN_WAIT_S)
     os.set_inheritable(descriptor, False)
     pipe = Connection(descriptor)
     sink, is_closed = pipe.recv(), False
@@ -117,10 +116,3 @@ def _error_of(sink: Sink, method: str, *arguments: Any) -> str | None:
     except Exception as error:
         return describe(error)
     return None
-
-
-def _exit_after(parent: int) -> NoReturn:
-    while os.getppid() == parent:
-        time.sleep(0.5)
-    time.sleep(ORPHAN_WAIT_S)
-    os._exit(1)

@@ -33,15 +33,20 @@ def _flattened(params: Values, prefix: str = "") -> dict[str, Any]:
     return flat
 
 
-class MLflow(Sink):
-    """Logs to the MLflow run that is tagged with our run's id."""
+class Service(Sink):
+    """A sink whose client is made in `open`, and so in the process that uses it."""
 
     _client: Any
-    _id: str
-    _earlier_params: dict[str, str]
 
     def __init__(self, run: RunInfo) -> None:
         self._run = run
+
+
+class MLflow(Service):
+    """Logs to the MLflow run that is tagged with our run's id."""
+
+    def __init__(self, run: RunInfo) -> None:
+        super().__init__(run)
         self._database: Path | None = None
         if not os.environ.get("MLFLOW_TRACKING_URI"):
             folder = run.shared_folder or platformdirs.user_data_dir("ray_wds")
@@ -64,8 +69,8 @@ class MLflow(Sink):
         else:
             tags = {"ray_wds_id": tag}
             ours = self._client.create_run(experiment, tags=tags, run_name=self._run.name)
-        self._id = ours.info.run_id
-        self._earlier_params = ours.data.params
+        self._id: str = ours.info.run_id
+        self._earlier_params: dict[str, str] = ours.data.params
 
     def _experiment_id(self, name: str) -> str:
         from mlflow.exceptions import MlflowException
@@ -134,13 +139,8 @@ def _local_uri(database: Path) -> str:
     return f"sqlite:///{database.name}"
 
 
-class WeightsAndBiases(Sink):
+class WeightsAndBiases(Service):
     """Logs to the Weights & Biases run that has our run's id, or to the program's own run."""
-
-    _client: Any
-
-    def __init__(self, run: RunInfo) -> None:
-        self._run = run
 
     @staticmethod
     def active_run() -> Any:
@@ -170,13 +170,8 @@ class WeightsAndBiases(Sink):
         self._client.finish(exit_code=codes[outcome])
 
 
-class Neptune(Sink):
+class Neptune(Service):
     """Writes Neptune's files, offline only, since its hosted service has closed."""
-
-    _client: Any
-
-    def __init__(self, run: RunInfo) -> None:
-        self._run = run
 
     def open(self) -> None:
         os.environ.setdefault("NEPTUNE_DATA_DIRECTORY", os.path.join(self._run.folder, "neptune"))
@@ -194,9 +189,8 @@ class Neptune(Sink):
         )
 
     def log_params(self, params: Values) -> None:
-        self._client["parameters"] = {
-            name: str(value) for name, value in _flattened(params).items()
-        }
+        flat = _flattened(params)
+        self._client["parameters"] = {name: str(value) for name, value in flat.items()}
 
     def log_rows(self, rows: list[Row]) -> None:
         for row in rows:

@@ -93,18 +93,16 @@ class UserTracker(Sink):
             sys.modules["mlflow"].start_run(run_id=self._mlflow_run, log_system_metrics=False)
 
     def log_params(self, params: Values) -> None:
-        self._call("log_params", dict(params))
+        if hasattr(self._tracker, "log_params"):
+            self._tracker.log_params(dict(params))
 
     def log_rows(self, rows: list[Row]) -> None:
         for row in rows:
-            self._call("log_metrics", dict(row.metrics), row.step)
+            self._tracker.log_metrics(dict(row.metrics), row.step)
 
     def close(self, outcome: Outcome) -> None:
-        self._call("close")
-
-    def _call(self, method: str, *arguments: Any) -> None:
-        if hasattr(self._tracker, method):
-            getattr(self._tracker, method)(*arguments)
+        if hasattr(self._tracker, "close"):
+            self._tracker.close()
 
 
 def _active_mlflow_run() -> str | None:
