@@ -20,7 +20,6 @@ import signal
 import struct
 import sys
 import threading
-import time
 import traceback
 import weakref
 from collections import deque
@@ -31,7 +30,8 @@ from typing import Any, NoReturn
 import cloudpickle
 import numpy as np
 
-from ray_wds.base.locks import Handle
+from ray_wds.base.locks import Handle, thread_lock
+from ray_wds.base.waits import exit_after
 
 DEPTH = 2  # tasks that one worker holds at a time
 _KEPT_BUFFER_BYTES = 32 << 20  # a larger buffer is given back while the pool is idle
@@ -100,7 +100,8 @@ class WorkerPool:
             serve = functools.partial(_start_afresh, pickled, afresh_with)
         parent = _ParentThread(serve, self._workers)
         self.close = weakref.finalize(self, _stop, self._workers, parent.released, os.getpid())
-        with _fork_lock(os.getpid()):
+        # Libraries' fork handlers assume that one thread forks at a time. filelock's raises.
+        with thread_lock("fork"):
             parent.start()
             parent.forked.wait()
         if parent.error is not None:
@@ -216,15 +217,6 @@ class _ParentThread(threading.Thread):
         self.released.wait()
 
 
-@functools.cache
-def _fork_lock(pid: int) -> threading.Lock:
-    """Lets one thread fork at a time, as libraries' fork handlers assume. filelock's raises."""
-    return threading.Lock()
-
-
-_fork_lock(os.getpid())  # made now, since two threads that both miss the cache would each get one
-
-
 def _thread_locals() -> list[Any]:
     owners = [each for each in gc.get_objects() if issubclass(type(each), threading.local)]
     return gc.get_referents(*(each for each in gc.get_referents(*owners) if type(each) is dict))
@@ -303,14 +295,8 @@ def _die_with(parent: int) -> None:
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL))
         if os.getppid() != parent:
             os._exit(1)
-        return
-
-    def watch() -> None:
-        while os.getppid() == parent:
-            time.sleep(0.5)
-        os._exit(1)
-
-    threading.Thread(target=watch, daemon=True).start()
+    else:
+        exit_after(parent)
 
 
 def _reap(worker: _Worker, wait: bool) -> str | None:

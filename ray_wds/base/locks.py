@@ -11,9 +11,10 @@ import os
 import resource
 import sys
 import tempfile
+import threading
 import time
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any, Self
 
 from ray_wds.base.waits import WaitTimer
@@ -22,6 +23,7 @@ LONGEST_WAIT_S = 1800
 _FIRST_PAUSE_S, _LONGEST_PAUSE_S = 0.0002, 0.02
 
 _locked: "weakref.WeakSet[Handle]" = weakref.WeakSet()
+_thread_locks: dict[tuple[int, Hashable], threading.Lock] = {}  # by process and name
 
 
 if TYPE_CHECKING or sys.version_info >= (3, 12):
@@ -43,6 +45,11 @@ def most_open_files(share: int) -> int:
     return sys.maxsize if limit == resource.RLIM_INFINITY else max(1, limit // share)
 
 
+def thread_lock(name: Hashable) -> threading.Lock:
+    """Return this process's lock of that name. A fork gets its own, which nobody holds."""
+    return _thread_locks.setdefault((os.getpid(), name), threading.Lock())
+
+
 class Closing:
     """Calls `close` at the end of a `with` block."""
 
@@ -59,7 +66,7 @@ class Handle(Closing):
     """A file descriptor that closes once, at the latest when it is collected."""
 
     fd = -1
-    _holds_lock = False
+    holds_lock = False
 
     def __init__(self, path: str, flags: int = os.O_RDONLY) -> None:
         self.path = path
@@ -115,18 +122,13 @@ class Handle(Closing):
             fcntl.flock(self.fd, mode | fcntl.LOCK_NB)
         except BlockingIOError:
             return False
-        self._holds_lock = True
+        self.holds_lock = True
         return True
-
-    def close_inherited(self) -> None:
-        """Close a forked child's copy, and leave the lock with the parent."""
-        self._holds_lock = False
-        self.close()
 
     def close(self) -> None:
         fd, self.fd = self.fd, -1
         if fd >= 0:
-            if self._holds_lock:  # closing alone would leave the lock with a forked copy
+            if self.holds_lock:  # closing alone would leave the lock with a forked copy
                 fcntl.flock(fd, fcntl.LOCK_UN)
             os.close(fd)
 
@@ -153,7 +155,8 @@ def is_held(path: str) -> bool:
 def _disown_in_child() -> None:
     """A forked child must neither release its parent's locks nor keep evicted files on disk."""
     for handle in list(_locked):
-        handle.close_inherited()
+        handle.holds_lock = False
+        handle.close()
 
 
 os.register_at_fork(after_in_child=_disown_in_child)

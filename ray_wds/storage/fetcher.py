@@ -2,9 +2,9 @@
 
 import contextlib
 import functools
-import importlib
 import io
 import logging
+import pkgutil
 import random
 import threading
 import time
@@ -25,8 +25,8 @@ from ray_wds.storage.locations import (
     split_query,
     unsigned,
 )
-from ray_wds.storage.pace import LEAST_BYTES_PER_S
 from ray_wds.storage.store import (
+    LEAST_BYTES_PER_S,
     Chunks,
     Denied,
     Entry,
@@ -45,14 +45,14 @@ from ray_wds.storage.store import (
 log = logging.getLogger(__name__)
 T = TypeVar("T")
 
-_STORES = {  # by scheme, a module and its class
-    "pipe": ("pipe", "PipeStore"),
-    "http": ("http", "HttpStore"),
-    "https": ("http", "HttpStore"),
-    "s3": ("buckets", "S3"),
-    "gs": ("buckets", "GoogleStorage"),
-    "gcs": ("buckets", "GoogleStorage"),
-    "az": ("buckets", "Azure"),
+_STORES = {  # by scheme. A module is loaded when it is first needed
+    "pipe": "pipe:PipeStore",
+    "http": "http:HttpStore",
+    "https": "http:HttpStore",
+    "s3": "buckets:S3",
+    "gs": "buckets:GoogleStorage",
+    "gcs": "buckets:GoogleStorage",
+    "az": "buckets:Azure",
 }
 _DOING = {"read": "Reading", "write": "Writing"}
 _LEAST_PROGRESS_BYTES = 1000
@@ -183,17 +183,15 @@ class Attempts:
 
 
 def store_for(url: str) -> type[Store]:
-    """Each kind's module is loaded when first needed."""
     kind = scheme(url)
     if kind is None:
         return LocalStore
-    module, name = _STORES.get(kind, ("fsspec_store", "FsspecStore"))
+    name = _STORES.get(kind, "fsspec_store:FsspecStore")
     if HUB_DATA_SET.fullmatch(url):
-        module, name = "hub", "HubStore"
-    elif module == "http" and "/resolve/" in url:
-        module, name = "hub", "HubUrl"
-    store: type[Store] = getattr(importlib.import_module(f"ray_wds.storage.{module}"), name)
-    return store
+        name = "hub:HubStore"
+    elif kind in ("http", "https") and "/resolve/" in url:
+        name = "hub:HubUrl"
+    return pkgutil.resolve_name(f"ray_wds.storage.{name}")
 
 
 def works_in_a_fork(url: str) -> bool:
@@ -222,13 +220,12 @@ class Fetcher:
 
     def stat_if_present(self, url: str, or_denied: bool = True) -> Stat | None:
         """Return None for an object that is missing, or forbidden: stores often hide which."""
+        absences = (NotFound, Denied) if or_denied else (NotFound,)
 
         def stat_or_none() -> Stat | None:
             try:
                 return self._store(url).stat()
-            except NotFound as error:
-                if isinstance(error, Denied) and not or_denied:
-                    raise
+            except absences:
                 return None
 
         return self.retry(url, stat_or_none)
@@ -241,8 +238,8 @@ class Fetcher:
             store = self._store(url)
             try:
                 return next(store.list(recursive=False), None) is not None
-            except NotFound:
-                with contextlib.suppress(NotFound):  # one may be allowed to read, and not to list
+            except (NotFound, Denied):  # one may be allowed to read, and not to list
+                with contextlib.suppress(NotFound, Denied):
                     store.stat()
                     return False
                 raise
