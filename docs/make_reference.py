@@ -16,11 +16,10 @@ import tyro
 from ray_wds.base.values import main_type
 from ray_wds.cli import settings
 from ray_wds.cli.main import COMMANDS
-from ray_wds.training.config_keys import EXPORT_KEYS, PREDICT_KEYS, TOPICS
+from ray_wds.training.config_keys import TOPICS
 from ray_wds.training.train_config import FIELDS
 
 PAGE = Path(__file__).with_name("reference.md")
-KEYS_OF = {"predict": PREDICT_KEYS, "export": EXPORT_KEYS}
 
 KEYS = """\
 # Reference
@@ -39,9 +38,15 @@ default. A dotted key such as `model_args.drop_rate` sets one entry of a dict.
 FLAGS = """\
 ## Commands
 
-Every key is a flag of `train` and `tune`, with hyphens, and may stand in the YAML or JSON file of
-`--config`. A switch also has a `--no-` form. A dict's entry is given as `--model-args.NAME VALUE`.
-Flags that several commands have are under [Shared flags](#shared-flags).
+Every key is a flag of `train` and `tune`, with hyphens. `predict` and `export` take the keys that
+they read, by default as the checkpoint has them. One `--config` file in YAML or JSON serves all
+four, and its relative paths start at the working directory. A switch also has a `--no-` form, a
+dict's entry is given as `--model-args.NAME VALUE`, and `None` unsets a key. Flags that several
+commands have are under [Shared flags](#shared-flags).
+
+`SHARDS` is anything that a [`DataSource`](data.md) takes; quote braces and globs. `inspect`,
+`simulate` and `bench` also take a mixture, as `NAME=SHARDS`. Bad input exits with status 1, and a
+wrong flag with 2. `RAY_WDS_LOG=debug` shows more.
 """
 
 
@@ -61,7 +66,8 @@ def page() -> str:
     sections.append(FLAGS)
     for command in COMMANDS:
         own = listed(by_takers.pop(command, {}))
-        sections.append(section(command, [f"{usage(command)}\n", *own]).rstrip() + "\n")
+        title = " ".join([command, *map(str.upper, arguments_of(command))])
+        sections.append(section(title, [f"{usage(command)}\n", *own]).rstrip() + "\n")
     sections.append("## Shared flags\n")
     sections += [section(commands, listed(lines)) for commands, lines in by_takers.items()]
     return "\n".join(sections).replace("__key__", "`__key__`")
@@ -72,16 +78,22 @@ def options_of(command: str) -> Any:
     return getattr(module, "Options", None) or getattr(settings, f"{command.title()}Options")
 
 
-def usage(command: str) -> str:
-    """Say what a command does, and what its positional arguments are."""
+def arguments_of(command: str) -> dict[str, str]:
+    """Return the help for each of a command's positional arguments."""
     options = options_of(command)
     helps = attribute_docstrings(options)
     arguments = {f.name: helps[f.name] for f in dataclasses.fields(options) if is_positional(f)}
-    if command in KEYS_OF:
-        positionals = importlib.import_module(f"ray_wds.cli.{command}").POSITIONALS
-        arguments = {name: text for name, (_, text) in positionals.items()}
-    told = [f"`{name.upper()}`: {text}" for name, text in arguments.items()]
-    return " ".join([*options.__doc__.split(), *told])
+    if command == "map":  # One list of words holds all three.
+        return {"shards function folder": helps["shards"]}
+    positionals = getattr(importlib.import_module(f"ray_wds.cli.{command}"), "POSITIONALS", {})
+    return arguments | {name: text for name, (_, text) in positionals.items()}
+
+
+def usage(command: str) -> str:
+    """Say what a command does, and what its arguments are. The page explains SHARDS once."""
+    arguments = arguments_of(command).items()
+    told = [f"`{name.upper()}`: {text}" for name, text in arguments if name != "shards"]
+    return " ".join([*options_of(command).__doc__.split(), *told])
 
 
 def flags_of(command: str) -> Iterator[tuple[str, str | None]]:
@@ -92,14 +104,6 @@ def flags_of(command: str) -> Iterator[tuple[str, str | None]]:
         name = flag(field.name)
         is_key = field.name in FIELDS and field.metadata == FIELDS[field.name].metadata
         yield name, None if is_key else line(name, field, helps[field.name])
-    if command in KEYS_OF:
-        yield (
-            "keys",
-            (
-                "- Keys, whose defaults are the checkpoint's if it records them: "
-                f"{', '.join(f'`{flag(key)}`' for key in FIELDS if key in KEYS_OF[command])}."
-            ),
-        )
 
 
 def listed(lines: dict[str, str | None]) -> list[str]:
