@@ -1,6 +1,24 @@
 """Runs ray_wds and its peers in turn on the same work, and prints the table and draws the chart.
 
 python -m benchmarks.loaders [--work NAME ...] [--only CONTENDER ...] [--rounds N] [--photos FOLDER]
+
+The images are cut from scikit-image's photographs. 1,024 JPEGs of 100 KB on average have ImageNet's
+spread of sizes, qualities and samplings, and 3% are progressive. Crop and flip takes all of them,
+DINO a quarter, and the others half. There are 128 large ones, 1,024 with captions, and 4,096 of
+32 x 32. All are in the page cache.
+
+Batches are 64 normalised float32 images, or raw bytes. recipes.py has the recipes. All but
+evaluation are shuffled, ours globally and the others by their default.
+
+Each loader has its own process, on one core unless it has workers. They take turns for three
+rounds, after an epoch to warm up, and the figure is the median. Ray Data runs afterwards, on both
+cores. CPU time covers the process tree, and what it reads ahead.
+
+The manual's figures are of these versions. webdataset 1.0.2 and Ray Data use torchvision on PIL.
+Tuned webdataset, and LitData 0.2.78 in its own format, use torchvision's decoder and uint8
+transforms. Albumentations 2.0.8 runs in webdataset on OpenCV, which does not antialias, with its
+nearest transforms for RandAugment. DALI 2.4.0 runs on the CPU. TurboLoader 2.39 runs its fused crop
+and flip.
 """
 
 import argparse

@@ -1,6 +1,10 @@
 """Times `Audio` and `Video` through the loader, beside the libraries, on one core.
 
 python -m benchmarks.media [--only sounds|videos] [--files FILE ...]
+
+The libraries are called on bytes in memory. For a crop, webdataset decodes the whole sound with
+soundfile, or with PyAV for m4a, and slices it. PyAV's and torchcodec's frames are cropped with
+torchvision. A video's clip is one for training.
 """
 
 import argparse

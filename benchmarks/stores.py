@@ -1,6 +1,10 @@
 """What reading from a store costs in CPU time and in requests, with 30 ms added to each request.
 
 python -m benchmarks.stores [cpu] [requests] [hub] [tables] [--shards 4 40] [--rounds 3]
+
+Shards of 1,000 samples of 110 KB are read with `cache_size=0`, unless a row fills a cache, and the
+times include start-up. The bare figure is urllib3 fetching the same bytes in ranges of 1 MB. rclone
+plays GCS too, and the Hub is a mock.
 """
 
 import argparse
