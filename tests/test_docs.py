@@ -26,6 +26,7 @@ from ruamel.yaml import YAML
 from torch import nn
 
 import ray_wds
+import ray_wds.media
 import ray_wds.vision
 from ray_wds import DataSource, Loader, pack, train_loop
 from ray_wds.cli.main import main
@@ -174,7 +175,7 @@ def test_the_pages_that_the_code_names_exist():
 
 def test_each_public_name_is_shown():
     words = set(re.findall(r"\w+", " ".join(path.read_text() for path in PAGES.values())))
-    assert {*ray_wds.__all__, *ray_wds.vision.__all__} <= words
+    assert {*ray_wds.__all__, *ray_wds.vision.__all__, *ray_wds.media.__all__} <= words
 
 
 def test_the_tree_lists_every_folder():
