@@ -6,14 +6,15 @@ import itertools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from torch.utils.data import default_collate
+
 from ray_wds.base.errors import ConfigError, SampleError, ShardError, tidy
 from ray_wds.base.permutation import derive
 from ray_wds.base.seeding import preserved_globals, seed_globals
-from ray_wds.loader.stages import Collate, Items, Transform, as_stages
+from ray_wds.loader.stages import Collate, Items, Stages, Transform
 from ray_wds.plan.schedule import even_share
 from ray_wds.shards.shard import Sample, describe
 
-AtRow = Callable[[int], None]  # is told which sample of a step is being worked on
 COLLATING = -1  # in place of a row
 
 # These mean a fault in the program or the machine, which skipping the sample would hide.
@@ -41,6 +42,19 @@ class Collated(NamedTuple):
     members: list[int]  # where `sizes` counts groups, the samples in those
 
 
+class _Functions(Stages):
+    """A `transform` and a `collate_fn` as torch's loader has them."""
+
+    def __init__(self, transform: Any, collate: Collate) -> None:
+        self._transform, self._collate = transform, collate
+
+    def prepare_sample(self, sample: Sample, seed: int) -> Any:
+        return self._transform(sample)
+
+    def collate_batch(self, items: Items) -> Any:
+        return self._collate(items.values)
+
+
 class Batcher:
     """Runs a loader's `transform` and `collate_fn`. Its arguments mean what `Loader`'s do."""
 
@@ -54,8 +68,13 @@ class Batcher:
         with_keys: bool = False,
         grouped: bool = False,
     ) -> None:
-        usual_collate = list if grouped else None if transform else _by_field
-        self._stages = as_stages(transform, collate_fn or usual_collate)
+        collate = collate_fn or (list if grouped else None if transform else _by_field)
+        # A subclass that does more in `__call__` is called, like a function.
+        is_called = type(transform).__call__ is not Stages.__call__
+        if isinstance(transform, Stages) and not (collate or is_called):
+            self._stages = transform
+        else:
+            self._stages = _Functions(transform, collate or default_collate)
         self._has_transform, self._has_collate_fn = transform is not None, collate_fn is not None
         self._is_seeded = bool(transform or collate_fn) and self._stages.uses_global_rng
         self._skip, self._repeat_singles, self._with_keys = skip, repeat_singles, with_keys
@@ -67,11 +86,12 @@ class Batcher:
         seeds: list[int],
         collate_seed: int,
         micro_batches: int = 1,
-        at_row: AtRow = lambda row: None,
+        at_row: Callable[[int], None] = lambda row: None,
         groups: list[int] | None = None,
     ) -> Collated:
         """Make this many micro-batches, which share the prepared samples evenly.
 
+        `at_row` is told which sample is being worked on.
         `groups` are the sizes of the runs of samples that count as one, if the source has those.
         """
         if self.is_raw and micro_batches == 1:
@@ -87,7 +107,8 @@ class Batcher:
             if self._has_transform:
                 self._prepare(items)
             # Only a collate_fn may be given None, and that is no sample for it to count.
-            empty = set(_rows_of_none(items)) if self._has_collate_fn else set()
+            values = zip(items.rows, items.values, strict=True) if self._has_collate_fn else ()
+            empty = {row for row, value in values if value is None}
             rows_of = None if groups is None else _join_groups(items, groups)
             for index in range(micro_batches):
                 share = even_share(len(items), index, micro_batches)
@@ -150,10 +171,6 @@ class Batcher:
         if not self._skip:
             raise SampleError(f'{reason} Mend or remove it, or pass on_error="skip".') from error
         return reason
-
-
-def _rows_of_none(items: Items) -> list[int]:
-    return [row for row, value in zip(items.rows, items.values, strict=True) if value is None]
 
 
 def _join_groups(items: Items, sizes: list[int]) -> dict[int, list[int]]:

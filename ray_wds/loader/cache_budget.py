@@ -6,12 +6,11 @@ them.
 """
 
 import contextlib
-import functools
 import math
 import os
 import time
 import warnings
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Generator, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -74,8 +73,9 @@ class Reading(NamedTuple):
 
     readers: Readers
     planner: Planner
+    options: LoaderOptions
+    rank: int
     world_size: int
-    fetch_memory: int
 
     @property
     def cached(self) -> list[Listing]:
@@ -125,7 +125,7 @@ def _check_whole_sides(reading: Reading) -> None:
 
 
 def within_budget(
-    steps: Iterator[Step], reading: Reading, rank: int, beside: Reading | None, check: bool
+    steps: Iterator[Step], reading: Reading, beside: Reading | None, check: bool
 ) -> Generator[Step, None, None]:
     """Cut each step's `wanted` shards down to the rank's share of the cache.
 
@@ -141,19 +141,19 @@ def within_budget(
         yield from steps
         return
     need = reading.need(cache.folder)
-    with contextlib.ExitStack() as stack:
-        most_shards: Callable[[], int]
-        if cache.is_off:
-            most_shards = functools.partial(int, _most_in_memory(need, reading.fetch_memory))
-        else:
-            others = beside.need(cache.folder) if beside else Need()
-            room = stack.enter_context(_Room(reading, rank, need, others))
-            most_shards = room.most_shards
-            if check:
-                room.check()
-        for step in steps:
-            most = max(most_shards(), len(among(step.shards, Way.CACHED)))
-            yield step._replace(wanted=among(step.wanted, Way.CACHED)[:most])
+
+    def cut(step: Step, most: int) -> Step:
+        most = max(most, len(among(step.shards, Way.CACHED)))
+        return step._replace(wanted=among(step.wanted, Way.CACHED)[:most])
+
+    if cache.is_off:
+        most = _most_in_memory(need, reading.options.fetch_memory)
+        yield from (cut(step, most) for step in steps)
+        return
+    with _Room(reading, need, beside.need(cache.folder) if beside else Need()) as room:
+        if check:
+            room.check()
+        yield from (cut(step, room.most_shards()) for step in steps)
 
 
 def _most_in_memory(need: Need, fetch_memory: int) -> int:
@@ -170,8 +170,8 @@ def _most_in_memory(need: Need, fetch_memory: int) -> int:
 class _Room(Closing):
     """One rank's place among the plans."""
 
-    def __init__(self, reading: Reading, rank: int, need: Need, beside: Need) -> None:
-        (readers, planner, world_size, _), listing = reading, reading.cached[0]
+    def __init__(self, reading: Reading, need: Need, beside: Need) -> None:
+        (readers, planner, _, rank, world_size), listing = reading, reading.cached[0]
         self._planner, self._world_size = planner, world_size
         self._need, self._beside = need, beside
         self._is_small = need.shards >= len(readers.shards.urls) and need.usual <= SMALL_BYTES

@@ -4,6 +4,8 @@ The child plans and fetches. It leaves each step's samples in shared memory, fro
 takes them, and answers with the step alone. What it logs or warns of is repeated in the parent.
 """
 
+import contextlib
+import itertools
 import logging
 import logging.handlers
 import threading
@@ -31,15 +33,17 @@ class Spool:
 
     def __init__(self, steps: int) -> None:
         self._slots = [SharedBuffer() for _ in range(steps)]
+        self._turns = itertools.cycle(range(steps))
         # Once glibc has freed a block of this size, it keeps twice that for reuse. Until then it
         # gives each batch's memory back, and the page faults cost three times the copy.
         np.empty(_KEPT_BY_MALLOC // 2 if steps else 0, np.uint8)
 
-    def put(self, step: Step, number: int) -> Step:
+    def put(self, step: Step) -> Step:
         if not step.fetched:
             return step
-        self._slots[number % len(self._slots)].store(step.fetched)
-        return step._replace(fetched=None, slot=number % len(self._slots))
+        slot = next(self._turns)
+        self._slots[slot].store(step.fetched)
+        return step._replace(fetched=None, slot=slot)
 
     def get(self, step: Step) -> Step:
         """Return a step with what was fetched for it."""
@@ -130,15 +134,13 @@ class FetchProcess:
                 storage.adopt(url, stat)
 
     def _repeat_what_was_said(self) -> None:
-        try:
+        with contextlib.suppress(EOFError):  # The wait reports its death.
             while self._said.poll():
                 said = self._said.recv()
                 if isinstance(said, logging.LogRecord):
                     logging.getLogger(said.name).handle(said)
                 else:
                     warnings.warn(said[0], said[1], stacklevel=1)
-        except EOFError:  # The wait reports its death.
-            pass
 
 
 class _Child:
@@ -150,7 +152,7 @@ class _Child:
         self._begin, self._spool, self._storages, self._saying = begin, spool, storages, saying
         self._prefetcher: Prefetcher | None = None
         self._told = [len(storage.remote_stats) for storage in storages]
-        self._steps, self._lock = 0, threading.Lock()
+        self._lock = threading.Lock()
 
     def __call__(self, task: tuple[Any, ...]) -> tuple[Step | None, list[Any]]:
         command, *arguments = task
@@ -163,10 +165,7 @@ class _Child:
             self._prefetcher.close()
             self._spool.release_memory()
         elif self._prefetcher.look_ahead(*arguments) and not self._prefetcher.lacks_room():
-            step, self._steps = (
-                self._spool.put(self._prefetcher.take(), self._steps),
-                self._steps + 1,
-            )
+            step = self._spool.put(self._prefetcher.take())
         return step, list(map(self._new_stats, range(len(self._storages))))
 
     def _new_stats(self, index: int) -> list[Any]:

@@ -4,15 +4,18 @@ Reading, transforming and collating are done by workers that run ahead, or else 
 """
 
 import contextlib
+import copy
+import functools
 import itertools
 import math
 import operator
 import os
 from collections import deque
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from ray_wds.base.fork_pool import DEPTH, WorkerDied, WorkerPool
+from ray_wds.base.fork_pool import DEPTH, WorkerPool, answering
 from ray_wds.loader.batching import Batcher, Collated
 from ray_wds.loader.cache_budget import Reading, within_budget
 from ray_wds.loader.device import DeviceCopier
@@ -21,8 +24,8 @@ from ray_wds.loader.options import LoaderOptions
 from ray_wds.loader.planning import warn_if_fetched_whole
 from ray_wds.loader.prefetch import Prefetcher
 from ray_wds.loader.reader import StepReader
-from ray_wds.loader.stages import Transform, with_decoded_cache
-from ray_wds.loader.stalls import IDLE, OWN_SLOT, READING, RowNotes, StallWatch, StandIn
+from ray_wds.loader.stages import ArrayCache, Transform
+from ray_wds.loader.stalls import IDLE, OWN_SLOT, READING, StallWatch, StandIn
 from ray_wds.plan.mixture import MixturePlanner
 from ray_wds.plan.order import OrderSettings
 from ray_wds.plan.planner import Planner, Step
@@ -48,48 +51,44 @@ class Task(NamedTuple):
     step: Step
     micro_batches: int
     run: int  # counts the calls of `Pipeline.run`
-    slot: int  # in the `RowNotes`
+    slot: int  # in the `StallWatch`'s rows
 
 
+@dataclass
 class BatchMaker:
     """Reads and collates steps. Each worker has its own, and so has the main process."""
 
-    def __init__(self, reader: StepReader, batcher: Batcher, notes: RowNotes, spool: Spool) -> None:
-        self._reader, self._batcher, self._notes, self._spool = reader, batcher, notes, spool
-        self._run = 0
+    reader: StepReader
+    batcher: Batcher
+    rows: memoryview  # the `StallWatch`'s
+    spool: Spool
+    run: int = 0
 
     def __call__(self, task: Task) -> Made:
-        self._begin(task)
-        if self._batcher.is_raw and task.micro_batches == 1 and not task.step.marks:
-            columns, size = self._reader.read_mapped(task.step), len(task.step.samples)
+        self.begin(task)
+        if self.batcher.is_raw and task.micro_batches == 1 and not task.step.marks:
+            columns, size = self.reader.read_mapped(task.step), len(task.step.samples)
             if columns:  # already what collating would give
                 return Collated([columns], [size], [], [], [size]), {}
-        return self.collate(task, self._read(task.step)), self._reader.take_versions()
+        return self.collate(task, self.read(task.step)), self.reader.take_versions()
 
-    def read(self, task: Task) -> tuple[list[Sample], dict[int, Version | None]]:
-        self._begin(task)
-        return self._read(task.step), self._reader.take_versions()
+    def begin(self, task: Task) -> None:
+        self.rows[task.slot] = READING
+        if task.run != self.run:  # each epoch opens the shards anew
+            self.run = task.run
+            self.reader.close()
+
+    def read(self, step: Step) -> list[Sample]:
+        samples = self.reader.read(self.spool.get(step))
+        return list(map(operator.or_, samples, step.marks)) if step.marks else samples
 
     def collate(self, task: Task, samples: list[Sample]) -> Collated:
-        step, at_row = task.step, self._notes.writer(task.slot)
+        step, at_row = task.step, functools.partial(self.rows.__setitem__, task.slot)
         seeds = step.seeds, step.collate_seed
-        made = self._batcher.make(samples, *seeds, task.micro_batches, at_row, step.groups)
+        made = self.batcher.make(samples, *seeds, task.micro_batches, at_row, step.groups)
         if step.is_stand_in:  # Another rank counts the sample, also if it is bad.
             return Collated(made.batches, [0], [], [], [0])
         return made
-
-    def close(self) -> None:
-        self._reader.close()
-
-    def _read(self, step: Step) -> list[Sample]:
-        samples = self._reader.read(self._spool.get(step))
-        return list(map(operator.or_, samples, step.marks)) if step.marks else samples
-
-    def _begin(self, task: Task) -> None:
-        self._notes.writer(task.slot)(READING)
-        if task.run != self._run:  # each epoch opens the shards anew
-            self._run = task.run
-            self._reader.close()
 
 
 class Pipeline:
@@ -119,20 +118,20 @@ class Pipeline:
         """Yield each of a rank's steps to the end of the epoch, with its batch."""
         self._runs += 1
         self._connect_decoded_cache()
-        reading = self.reading(planner, world_size)
+        reading = self.reading(planner, rank, world_size)
         if not (self._pool or self._child):
-            self._start(reading, rank, may_fork=True)
+            self._start(reading, may_fork=True)
         self._pin_versions()
-        is_first, pool, sent = self._is_new_order(planner, rank), self._pool, self._sent
+        is_first, pool, sent = self._is_new_order(reading), self._pool, self._sent
         if self._child:
             self._child.begin(cursor, is_first)
-        prefetcher = self._child or self._new_prefetcher(reading, cursor, rank, is_first)
+        prefetcher = self._child or self._new_prefetcher(reading, cursor, is_first)
         slots = itertools.cycle(range(1, 1 + self._options.num_workers * DEPTH))
         # A new loader's first batch does not share the network with those after it.
         holds_back = is_first and Way.RANGED in reading.readers.ways.values()
         while prefetcher.look_ahead(in_use=len(sent)):
             if pool and sent and not prefetcher.is_ready():  # hand out what is made meanwhile
-                if self._has_answer(pool, _POLL_S) or not self._child or not self._child.is_asked:
+                if answering([pool], _POLL_S) or not self._child or not self._child.is_asked:
                     yield self._receive()
                 continue
             step = prefetcher.take()
@@ -140,8 +139,9 @@ class Pipeline:
             if pool is None:
                 yield step, self._make_here(step, micro_batches)
                 continue
+            assert self._watch
             sent.append(Task(step, micro_batches, self._runs, next(slots)))
-            self._notes.writer(sent[-1].slot)(IDLE)
+            self._watch.rows[sent[-1].slot] = IDLE
             pool.send(sent[-1])
             if len(sent) == pool.capacity or holds_back:
                 holds_back = False
@@ -162,32 +162,32 @@ class Pipeline:
             batches.append(self._batcher.finish(batch))
         return batches if self._options.micro_batches else batches[0]
 
-    def peek(self, planner: Planner, cursor: Cursor, rank: int, world_size: int) -> Any:
+    def peek(self, reading: Reading, cursor: Cursor) -> Any:
         """Return the batch at a cursor. An iteration that is under way goes on undisturbed."""
-        reading, outer = self.reading(planner, world_size), self._prefetcher
+        outer = self._prefetcher
         is_idle = not (outer or self._pool or self._child)
         if is_idle:
-            self._start(reading, rank, may_fork=False)
+            self._start(reading, may_fork=False)
         self._pins = self._pins or PinnedVersions(self._shards.urls)
-        is_first = self._is_new_order(planner, rank)
+        is_first = self._is_new_order(reading)
         try:
-            with self._new_prefetcher(reading, cursor, rank, is_first, ahead=False) as prefetcher:
+            with self._new_prefetcher(reading, cursor, is_first, ahead=False) as prefetcher:
                 prefetcher.look_ahead()
                 step = prefetcher.take()
-                collated = self._make_here(step, self._micro_batches(step, world_size))
+                collated = self._make_here(step, self._micro_batches(step, reading.world_size))
                 return self.finish(step, collated)
         finally:
             self._prefetcher = outer
             if is_idle:
                 self.close()
 
-    def reading(self, planner: Planner, world_size: int) -> Reading:
+    def reading(self, planner: Planner, rank: int, world_size: int) -> Reading:
         """Choose the shards' readers. An order of whole shards would cost a request a sample."""
         self._shards.check_present()
         self._shards.check_ends()
         options, in_blocks = self._options, planner.settings.block > 0
         readers = Readers(self._shards, in_blocks, bool(options.block_size), options.resampled)
-        return Reading(readers, planner, world_size, options.fetch_memory)
+        return Reading(readers, planner, options, rank, world_size)
 
     def leave_room_for(self, beside: Callable[[], Reading]) -> None:
         self._beside, self._checked_order = beside, None
@@ -198,7 +198,7 @@ class Pipeline:
 
     def end_epoch(self) -> None:
         """Let go of files, cache entries and large buffers. The processes stay."""
-        for part in (self._maker, self._watch, self._prefetcher):
+        for part in (self._maker and self._maker.reader, self._watch, self._prefetcher):
             if part is not None:
                 part.close()
         self._prefetcher = None
@@ -214,7 +214,7 @@ class Pipeline:
         self._pool, self._child, self._pins, self._sent = None, None, None, deque()
         self.end_epoch()
 
-    def _start(self, reading: Reading, rank: int, may_fork: bool) -> None:
+    def _start(self, reading: Reading, may_fork: bool) -> None:
         """Make what fetches, reads and collates. Fork now, before any thread of ours starts."""
         readers, planner, workers = reading.readers, reading.planner, self._options.num_workers
         # A view holds for the shards as they were, and some epochs go on with the same pass.
@@ -223,18 +223,17 @@ class Pipeline:
         fetched = readers.fetched
         fetches_apart = may_fork and fetched and all(each.works_in_a_fork for each in fetched)
         # These are new, since a forked copy of this loader must not write in its parent's.
-        notes = self._notes = RowNotes(slots=1 + workers * DEPTH)
         spool = Spool(steps=3 + workers * DEPTH if fetches_apart else 0)
-        self._watch = StallWatch(readers, notes, spool.get, self._options.stall_timeout_s)
-        shuffled = planner.settings.shuffle
+        self._watch = StallWatch(readers, spool, 1 + workers * DEPTH, self._options.stall_timeout_s)
+        shuffled, rows = planner.settings.shuffle, self._watch.rows
         self._maker, theirs = (
-            BatchMaker(StepReader(readers, shuffled, may_fetch), self._batcher, notes, spool)
+            BatchMaker(StepReader(readers, shuffled, may_fetch), self._batcher, rows, spool)
             for may_fetch in (True, False)
         )
 
         def begin(cursor: Cursor, is_first: bool) -> Prefetcher:
             self._pin_versions()
-            return self._new_prefetcher(reading, cursor, rank, is_first)
+            return self._new_prefetcher(reading, cursor, is_first)
 
         if may_fork and workers:
             self._pool = self._fork(theirs, workers)
@@ -245,34 +244,27 @@ class Pipeline:
         if self._pins is None or not self._keeps_pins:
             self._pins = PinnedVersions(self._shards.urls)
 
-    def _is_new_order(self, planner: Planner, rank: int) -> bool:
-        is_new, self._checked_order = self._checked_order != planner.settings, planner.settings
-        if is_new and rank == 0:
-            warn_if_fetched_whole(self._shards, self._options, planner)
+    def _is_new_order(self, reading: Reading) -> bool:
+        order = reading.planner.settings
+        is_new, self._checked_order = self._checked_order != order, order
+        if is_new and reading.rank == 0:
+            warn_if_fetched_whole(self._shards, self._options, reading.planner)
         return is_new
 
     def _new_prefetcher(
-        self, reading: Reading, cursor: Cursor, rank: int, is_first: bool, ahead: bool = True
+        self, reading: Reading, cursor: Cursor, is_first: bool, ahead: bool = True
     ) -> Prefetcher:
-        readers, planner, world_size, _ = reading
+        _, planner, _, rank, world_size = reading
         steps = planner.steps(cursor, rank, world_size, look_ahead=bool(reading.cached))
         if not ahead:
             steps = (step._replace(wanted=step.wanted and step.shards) for step in steps)
-        steps = within_budget(steps, reading, rank, self._beside and self._beside(), is_first)
+        steps = within_budget(steps, reading, self._beside and self._beside(), is_first)
         assert self._pins is not None
-        self._prefetcher = Prefetcher(
-            steps, readers, planner, self._options, world_size, self._pins
-        )
+        self._prefetcher = Prefetcher(steps, reading, self._pins)
         return self._prefetcher
 
     def _fork(self, work: Callable[[Any], Any], size: int) -> WorkerPool:
         return WorkerPool(work, size, self._copier.own_copy if self._copier else None)
-
-    def _has_answer(self, pool: WorkerPool, seconds: float) -> bool:
-        try:
-            return pool.wait(seconds)
-        except WorkerDied:  # `_receive` will say where
-            return True
 
     def _receive(self) -> tuple[Step, Collated]:
         assert self._pool and self._watch
@@ -287,17 +279,15 @@ class Pipeline:
 
         With workers, the user's code runs in a fork. Its threads here could hang later ones.
         """
-        maker, watch, task = (
-            self._maker,
-            self._watch,
-            Task(step, micro_batches, self._runs, OWN_SLOT),
-        )
+        maker, watch = self._maker, self._watch
         assert maker and watch
+        task = Task(step, micro_batches, self._runs, OWN_SLOT)
         watch.watch(step)
         try:
             if self._batcher.is_raw or not self._options.num_workers:
                 return self._pinned(*maker(task))
-            samples, versions = maker.read(task)
+            maker.begin(task)
+            samples, versions = maker.read(step), maker.reader.take_versions()
         finally:
             watch.watch(None)
         with contextlib.closing(self._fork(lambda _: maker.collate(task, samples), 1)) as fork:
@@ -345,10 +335,7 @@ class Pipeline:
         elif not self._options.resampled:
             count = int(shards.counts.sum())
         cache = RecordCache(Cache(shards.storage.cache.folder, limit, "decoded"))
-        transform = with_decoded_cache(
-            self._options.transform,
-            lambda key, each: HashedRecords(
-                cache, digest(f"{data} {key}"), min(most, count * each)
-            ),
-        )
+        transform: Any = copy.copy(self._options.transform)
+        name, count = digest(f"{data} {transform.cache_key()}"), count * transform.arrays_per_sample
+        transform.decoded_cache = ArrayCache(HashedRecords(cache, name, min(most, count)))
         self._batcher, self._wants_decoded_cache = self._new_batcher(transform), False

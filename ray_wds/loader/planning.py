@@ -204,11 +204,8 @@ def _window(
     if order.block or (options.resampled and not _uncached(shards)):
         return min(FETCHED_WINDOW, total), 0
     sharers = sum(each.is_fetched for each in among.listings) / len(fetched)
-    room = (
-        room_of_rank(fetched[0], options, world_size)
-        / sharers
-        / math.ceil(order.streams / world_size)
-    )
+    streams = math.ceil(order.streams / world_size)  # of one rank
+    room = room_of_rank(fetched[0], options, world_size) / sharers / streams
     # Two windows must fit, since the next is fetched ahead. Powers of two keep the choice steady.
     fitting = room / (2 * HEADROOM * max(1, *(each.shard_bytes for each in fetched)))
     window = min(1 << int(math.log2(max(1, fitting))), _WIDEST_WINDOW)

@@ -18,12 +18,12 @@ from typing import Any
 from ray_wds.base.errors import ShardError
 from ray_wds.base.locks import Closing, most_open_files
 from ray_wds.base.waits import result_of
-from ray_wds.loader.options import LoaderOptions
+from ray_wds.loader.cache_budget import Reading
 from ray_wds.plan.mixture import MixturePlanner
 from ray_wds.plan.planner import Planner, Step
 from ray_wds.shards.readers import Copy
 from ray_wds.shards.versions import PinnedVersions
-from ray_wds.source.ways import Readers, Way
+from ray_wds.source.ways import Way
 from ray_wds.storage.cache import NoRoom
 from ray_wds.storage.locations import redact
 
@@ -68,14 +68,9 @@ class Prefetcher(Closing):
     """
 
     def __init__(
-        self,
-        steps: Generator[Step, None, None],
-        readers: Readers,
-        planner: Planner,
-        options: LoaderOptions,
-        world_size: int,
-        pins: PinnedVersions,
+        self, steps: Generator[Step, None, None], reading: Reading, pins: PinnedVersions
     ) -> None:
+        readers, planner, options, _, world_size = reading
         self._steps, self._readers, self._shards, self._pins = steps, readers, readers.shards, pins
         self._has_ranges = Way.RANGED in readers.ways.values()
         self._counts_shards, self._budget = options.resampled, options.fetch_memory
@@ -90,9 +85,7 @@ class Prefetcher(Closing):
         self._planned: deque[tuple[Step, list[_Fetch | None]]] = deque()  # with each item's run
         self._whole: dict[int, _Fetch] = {}
         self._in_use: deque[list[int]] = deque()  # the cached shards of steps that were handed out
-        self._growing: dict[
-            tuple[int, int], _Fetch
-        ] = {}  # by shard, and the item that would follow
+        self._growing: dict[tuple[int, int], _Fetch] = {}  # by shard, and the item that is next
         self._waiting: deque[_Fetch] = deque()  # runs not yet requested, the most urgent first
         self._held_bytes = 0.0  # requested and not yet handed out
         # The first step is fetched alone and sample by sample, so that it waits for nothing else.
@@ -195,9 +188,8 @@ class Prefetcher(Closing):
         return fetched
 
     def _result(self, fetch: _Fetch) -> Any:
-        return result_of(
-            fetch.future, lambda: f"the shard {redact(self._shards.urls[fetch.shard])}"
-        )
+        url = self._shards.urls[fetch.shard]
+        return result_of(fetch.future, lambda: f"the shard {redact(url)}")
 
     def _wait(self, fetch: _Fetch) -> Any:
         try:

@@ -60,9 +60,8 @@ class ArrayCache:
         if records is None or (records[:, : _HEADER.size] != records[0, : _HEADER.size]).any():
             return None
         dtype, shape = _layout(records[0, : _HEADER.size].tobytes())
-        return (
-            np.ascontiguousarray(records[:, _HEADER.size :]).view(dtype).reshape(len(data), *shape)
-        )
+        values = np.ascontiguousarray(records[:, _HEADER.size :])
+        return values.view(dtype).reshape(len(data), *shape)
 
     def is_taking(self) -> bool:
         """Tell whether `put` may keep anything now, and so whether extra decoding can pay."""
@@ -255,7 +254,8 @@ class Configured(Stages):
 
     def _set_options(self, arguments: dict[str, Any]) -> None:
         others = vars(self).keys() - self.__own
-        self.__own, self.__options = self.__own, {k: v for k, v in arguments.items() if k != "self"}
+        self.__own = frozenset()  # set already, so that it is among the attributes found below
+        self.__options = {name: value for name, value in arguments.items() if name != "self"}
         self._configure(self.__options)
         self.__own = frozenset(vars(self).keys() - others)
 
@@ -281,33 +281,6 @@ class Configured(Stages):
         vars(self).update({name: value for name, value in state.items() if name != "options"})
 
 
-class _Functions(Stages):
-    """A `transform` and a `collate_fn` as torch's loader has them."""
-
-    def __init__(self, transform: Transform, collate: Collate = default_collate) -> None:
-        self._transform, self._collate = transform, collate
-
-    def prepare_sample(self, sample: Sample, seed: int) -> Any:
-        return self._transform(sample)
-
-    def collate_batch(self, items: Items) -> Any:
-        return self._collate(items.values)
-
-
-def as_stages(transform: Transform | None, collate: Collate | None = None) -> Stages:
-    """Return any transform as `Stages`, whose batches `collate` joins if it is given.
-
-    A subclass that does more in `__call__` is called, like a function.
-    """
-    if (
-        isinstance(transform, Stages)
-        and not collate
-        and type(transform).__call__ is Stages.__call__
-    ):
-        return transform
-    return _Functions(dict if transform is None else transform, collate or default_collate)
-
-
 def options_of(transform: Transform | None) -> dict[str, Any]:
     return transform.options if isinstance(transform, Stages) else {}
 
@@ -315,12 +288,3 @@ def options_of(transform: Transform | None) -> dict[str, Any]:
 def cache_key_of(transform: Transform | None) -> str | None:
     """Return None for a transform that cannot use the decoded cache."""
     return transform.cache_key() if isinstance(transform, Stages) else None
-
-
-def with_decoded_cache(transform: Any, open_cache: Callable[[str, int], HashedRecords]) -> Stages:
-    """Return a copy of a transform that has a cache key, which keeps what it decodes."""
-    cached: Stages = copy.copy(transform)
-    cached.decoded_cache = ArrayCache(
-        open_cache(transform.cache_key(), transform.arrays_per_sample)
-    )
-    return cached

@@ -16,7 +16,8 @@ from typing import Any
 from ray_wds.base.errors import SampleError, ShardError, tidy
 from ray_wds.base.fork_pool import WorkerDied, WorkerPool
 from ray_wds.base.waits import WaitTimer
-from ray_wds.loader.batching import COLLATING, AtRow, Collated
+from ray_wds.loader.batching import COLLATING, Collated
+from ray_wds.loader.fetch_process import Spool
 from ray_wds.plan.planner import Step
 from ray_wds.shards.readers import NotFetched
 from ray_wds.shards.shard import describe
@@ -35,44 +36,35 @@ _WARNED_OF = 20  # bad samples; later ones are logged at a lower level
 _STAND_IN_SEARCH = 1000  # samples
 
 
-class RowNotes:
-    """The row that each batch under way is at. Make it before forking."""
-
-    def __init__(self, slots: int) -> None:
-        self._rows = memoryview(mmap.mmap(-1, 8 * slots)).cast("q")
-        self._writers = [functools.partial(self._rows.__setitem__, slot) for slot in range(slots)]
-
-    def writer(self, slot: int) -> AtRow:
-        return self._writers[slot]
-
-    def read(self, slot: int) -> int:
-        return self._rows[slot]
-
-
 class StallWatch:
-    """Waits for batches, and says where one is stuck."""
+    """Waits for batches, and says where one is stuck. Make it before forking.
 
-    def __init__(
-        self,
-        readers: Readers,
-        notes: RowNotes,
-        with_fetched: Callable[[Step], Step],
-        timeout_s: float,
-    ) -> None:
-        self._readers, self._urls, self._notes = readers, readers.shards.urls, notes
-        self._with_fetched = with_fetched
+    Attributes:
+        rows: By its slot, the row that each batch under way is at.
+    """
+
+    def __init__(self, readers: Readers, spool: Spool, slots: int, timeout_s: float) -> None:
+        self.rows = memoryview(mmap.mmap(-1, 8 * slots)).cast("q")
+        self._readers, self._urls, self._spool = readers, readers.shards.urls, spool
         self._timeout_s = timeout_s or math.inf
         self._own_step: Step | None = None
         self._stop: threading.Event | None = None  # of the thread that watches `_own_step`
 
     def receive(self, pool: WorkerPool, step: Step, slot: int) -> Any:
         """Return a worker's answer for a step, or raise if it has died or stalled."""
+        place = functools.partial(self._place, step, slot)
+        timer, row = WaitTimer(place, self._timeout_s), None
         try:
-            if not pool.wait(LOOK_EVERY_S):
-                self._wait_for(pool, step, slot)
+            while not pool.wait(LOOK_EVERY_S):
+                if self.rows[slot] != row:
+                    row = self.rows[slot]
+                    timer.restart()
+                elif timer.has_run_out():
+                    stuck = f"A loader worker has been stuck for {self._timeout_s:g} s at {place()}"
+                    raise TimeoutError(tidy(f"{stuck}. If it is only slow, raise stall_timeout_s."))
             return pool.receive()
         except WorkerDied as death:
-            raise RuntimeError(tidy(f"{death}. It was at {self._place(step, slot)}.")) from None
+            raise RuntimeError(tidy(f"{death}. It was at {place()}.")) from None
 
     def watch(self, step: Step | None) -> None:
         """Say which batch this process is making. A call that hangs here is named but not ended."""
@@ -87,26 +79,11 @@ class StallWatch:
             self._stop.set()
             self._stop = None
 
-    def _wait_for(self, pool: WorkerPool, step: Step, slot: int) -> None:
-        timer = WaitTimer(lambda: self._place(step, slot), self._timeout_s)
-        row = self._notes.read(slot)
-        while not pool.wait(LOOK_EVERY_S):
-            if self._notes.read(slot) != row:
-                row = self._notes.read(slot)
-                timer.restart()
-            elif timer.has_run_out():
-                raise TimeoutError(
-                    tidy(
-                        f"A loader worker has been stuck for {self._timeout_s:g} s at "
-                        f"{self._place(step, slot)}. If it is only slow, raise stall_timeout_s."
-                    )
-                )
-
     def _watch(self, stop: threading.Event) -> None:
         watched: Step | None = None
         row, timer = IDLE, None
         while not stop.wait(LOOK_EVERY_S):
-            step, now_at = self._own_step, self._notes.read(OWN_SLOT)
+            step, now_at = self._own_step, self.rows[OWN_SLOT]
             if step is None:
                 watched = None
             elif step is not watched or now_at != row:
@@ -116,7 +93,7 @@ class StallWatch:
                 timer.has_run_out()
 
     def _place(self, step: Step, slot: int) -> str:
-        row = self._notes.read(slot)
+        row = self.rows[slot]
         if row == IDLE:
             return "the start of a batch"
         if row == READING:
@@ -129,7 +106,7 @@ class StallWatch:
 
     def _sample(self, step: Step, row: int) -> str:
         shard, number = step.shards[row], step.samples[row]
-        fetched = (self._with_fetched(step).fetched or {}).get(shard)
+        fetched = (self._spool.get(step).fetched or {}).get(shard)
         try:
             with self._readers.get(shard) as reader:
                 return describe(reader.read(fetched, [number], ())[0])

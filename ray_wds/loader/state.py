@@ -188,11 +188,9 @@ class MixtureState:
             sources[name] = sources[name]._replace(**_USUAL | orders[name])
 
     def _check_data(self, name: str, entry: Mapping[str, Any], allowed: bool) -> None:
-        source = self._mix.sources[name]
+        shards = self._mix.sources[name].shard_list
         theirs = Identity.parse(entry), Content.parse(entry)
-        check_same_data(
-            *theirs, identity_of(source.shard_list), source.shard_list, allowed, f" for {name}"
-        )
+        check_same_data(*theirs, identity_of(shards), shards, allowed, f" for {name}")
 
 
 class OnePerStepState(MixtureState):
