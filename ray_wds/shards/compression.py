@@ -62,53 +62,35 @@ def decompressed(chunks: Iterator[bytes]) -> Iterator[bytes]:
         yield from chunks
         return
     codec = next(codec for magic, codec in _CODECS.items() if start.startswith(magic))
-    decompressor = _Decompressor(*codec)
-    for chunk in chunks:
-        for at in range(0, len(chunk), _IN_BYTES):
-            yield from decompressor.feed(chunk[at : at + _IN_BYTES])
-    decompressor.check_end()
+    pieces = (each[at : at + _IN_BYTES] for each in chunks for at in range(0, len(each), _IN_BYTES))
+    yield from _unpacked(pieces, *codec)
 
 
-class _Decompressor:
-    """Decompresses streams of one codec that follow each other, in bounded memory."""
-
-    def __init__(self, name: str, new_stream: Callable[[], Any]) -> None:
-        self._name, self._new_stream = name, new_stream
-        self._stream: Any = None  # None between two streams
-        self._bytes_in = self._bytes_out = 0
-
-    def feed(self, data: bytes) -> Iterator[bytes]:
-        self._bytes_in += len(data)
-        while True:
-            if self._stream is None:
-                data = data.lstrip(b"\0")  # zeros may pad the streams
-                if not data:
-                    return
-                self._stream = self._new_stream()
-            output = self._decompress(data)
+def _unpacked(pieces: Iterator[bytes], name: str, new_stream: Callable[[], Any]) -> Iterator[bytes]:
+    """Decompress streams of one codec that follow each other, in bounded memory."""
+    stream: Any = None  # None between two streams
+    bytes_in = bytes_out = 0
+    for data in pieces:
+        bytes_in += len(data)
+        while stream or (data := data.lstrip(b"\0")):  # zeros may pad the streams
+            stream = stream or new_stream()
+            try:
+                output = stream.decompress(data, _OUT_BYTES)
+            except (OSError, zlib.error, lzma.LZMAError, zstd.ZstdError) as error:
+                raise DecompressionError(
+                    f"damaged: its {name} checksum or structure is wrong ({error})"
+                ) from None
+            bytes_out += len(output)
+            if bytes_out > max(FREE_UNPACK_BYTES, MAX_UNPACK_RATIO * bytes_in):
+                raise OverUnpackLimit(
+                    f"{name} data that unpacks to over {MAX_UNPACK_RATIO} times its size, the limit"
+                )
             yield output
-            if self._stream.eof:
-                data, self._stream = self._stream.unused_data, None
+            if stream.eof:
+                data, stream = stream.unused_data, None
                 continue
-            data = getattr(self._stream, "unconsumed_tail", b"")  # the others keep it themselves
+            data = getattr(stream, "unconsumed_tail", b"")  # the others keep it themselves
             if not data and not output:
-                return
-
-    def check_end(self) -> None:
-        if self._stream is not None:
-            raise DecompressionError(f"truncated: its {self._name} stream ends early")
-
-    def _decompress(self, data: bytes) -> bytes:
-        try:
-            output: bytes = self._stream.decompress(data, _OUT_BYTES)
-        except (OSError, zlib.error, lzma.LZMAError, zstd.ZstdError) as error:
-            raise DecompressionError(
-                f"damaged: its {self._name} checksum or structure is wrong ({error})"
-            ) from None
-        self._bytes_out += len(output)
-        if self._bytes_out > max(FREE_UNPACK_BYTES, MAX_UNPACK_RATIO * self._bytes_in):
-            raise OverUnpackLimit(
-                f"{self._name} data that unpacks to over {MAX_UNPACK_RATIO} times its size, "
-                "the limit"
-            )
-        return output
+                break
+    if stream:
+        raise DecompressionError(f"truncated: its {name} stream ends early")

@@ -162,9 +162,8 @@ def _write_unknown(value: Any) -> bytes:
 
 
 def _write_image(extension: str, value: Any) -> bytes:
-    return write_image(
-        value if isinstance(value, Image.Image) else image_as_array(value), extension
-    )
+    image = value if isinstance(value, Image.Image) else image_as_array(value)
+    return write_image(image, extension)
 
 
 def image_as_array(value: Any) -> np.ndarray:
@@ -230,7 +229,7 @@ def _check_keys_differ(pairs: list[tuple[str, Any]]) -> None:
 
 def _write_msgpack(value: Any) -> bytes:
     data: bytes = msgpack.packb(value, default=plain)
-    msgpack.unpackb(data, strict_map_key=False)  # a tuple as a key is written, but cannot be read
+    _read_msgpack(data)  # a tuple as a key is written, but cannot be read
     return data
 
 

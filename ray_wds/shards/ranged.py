@@ -7,7 +7,7 @@ import io
 import itertools
 import logging
 import tarfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 import msgpack
@@ -151,8 +151,8 @@ class RangedReader(ShardReader):
                 raise Mismatch(f"they name {len(names):,} samples instead of {place.samples:,}")
         return names
 
-    def _is_cheaper_by_member(self, samples: Sequence[int], fields: Fields) -> bool:
-        if self._names is None or fields is None or "whole" in vars(self):
+    def _is_cheaper_by_member(self, samples: Sequence[int], fields: Container[str]) -> bool:
+        if self._names is None or "whole" in vars(self):
             return False
         cost = 0
         for number in samples:
@@ -161,12 +161,12 @@ class RangedReader(ShardReader):
             cost += sum(_REQUEST_BYTES + size for name, size in sizes if name in fields)
         return 2 * cost < (self.storage.stat(self.url).size or 0)
 
-    def _fetch_members(self, fields: Fields, number: int) -> Sample:
+    def _fetch_members(self, fields: Container[str], number: int) -> Sample:
         key, names, extents = self.offsets().look_up(number)
         sample = self._about() | {"__key__": key}
         with self._checked() as (_, stat):
             for name, offset, size in zip(names, extents[::2], extents[1::2], strict=True):
-                if fields is None or name in fields:
+                if name in fields:
                     data = self._fetch_bytes(stat, offset - TAR_BLOCK, offset + size)
                     if not has_size(data[:TAR_BLOCK], size):
                         raise Mismatch(f"no member of {size:,} bytes begins at byte {offset:,}")
@@ -347,9 +347,8 @@ def _check_whole(
         if data.startswith(bytes(TAR_BLOCK), start - base):
             raise Mismatch(f"no member begins at byte {start:,}")
     keys = [sample["__key__"] for sample in samples]
-    for key, following in itertools.pairwise(
-        [last_key, *keys, _first_key(data[starts[-1] - base :])]
-    ):
+    next_key = _first_key(data[starts[-1] - base :])
+    for key, following in itertools.pairwise([last_key, *keys, next_key]):
         if key == following:
             raise Mismatch(f"they cut the sample {printable(str(key))} in two")
 

@@ -9,6 +9,7 @@ import logging
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterator, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 from ray_wds.base.errors import ShardError
@@ -271,11 +272,9 @@ class CachedReader(TarReader):
             entry = Handle.in_memory(self._tar_chunks(stat))
             entry.append([self._scan(entry, entry.size(), stat)])
             return entry
-        return cache.open_or_write(
-            name, room, urgent, cancel, lambda draft: self._fill(draft, stat)
-        )
+        return cache.open_or_write(name, room, urgent, cancel, partial(self._fill, stat))
 
-    def _fill(self, draft: Draft, stat: Stat) -> None:
+    def _fill(self, stat: Stat, draft: Draft) -> None:
         with contextlib.closing(self._tar_chunks(stat)) as chunks:
             for chunk in chunks:
                 draft.write(chunk)
@@ -332,22 +331,19 @@ class KeptOffsets:
     """The place in the cache for one shard's offsets, or for only their summary."""
 
     def __init__(self, url: str, storage: Storage) -> None:
-        self._url, self._storage, self._checked = url, storage, storage.checked_offsets
+        self._url, self._storage = url, storage
         self.key = digest(unsigned(url))
 
     def open(self, stat: Stat) -> Offsets | None:
         """Return the offsets, if they are here and describe this version of the shard."""
         found = self._open(version_of(stat))
-        has_table = found and found.summary.offsets_bytes
-        return found if found and has_table and found.is_sound(self._checked) else None
+        checked = self._storage.checked_offsets
+        return found if found and found.summary.offsets_bytes and found.is_sound(checked) else None
 
     def summary(self) -> Summary | None:
         """Return what an earlier scan found, if the shard has not changed since."""
         found = self._open(version_of(self._storage.stat(self._url)))
-        if found is None:
-            return None
-        with found:
-            return found.summary
+        return found.summary if found else None
 
     def holds(self, version: bytes) -> bool:
         return self._open(version) is not None
@@ -379,8 +375,7 @@ class _Walk:
     def __init__(self, url: str, stat: Stat, fetcher: Fetcher) -> None:
         self._url, self._stat, self._fetcher = url, stat, fetcher
         self._pieces: dict[int, bytes] = {}  # by their start; the parser may go back
-        self._latest = 0
-        self._farthest = self._fetched = 0
+        self._latest = self._farthest = self._fetched = 0
 
     def read(self, length: int, at: int) -> bytes:
         stop = min(at + length, self._stat.size or 0)
@@ -429,6 +424,6 @@ def any_is_fetched(urls: Sequence[str]) -> bool:
 def _is_compressed_file(path: str) -> bool:
     try:
         with Handle(path) as file:
-            return compression.is_compressed(os.pread(file.fd, TAR_BLOCK, 0))
+            return compression.is_compressed(file.read(TAR_BLOCK, 0))
     except OSError:  # whoever reads the shard will say what is wrong
         return path.endswith(COMPRESSED_SUFFIXES)

@@ -43,7 +43,7 @@ def describe(sample: Mapping[str, Any], field: str | None = None) -> str:
 class OpenTar(Closing):
     """An open tar with its offsets. Reads use no file position, so a forked process may share it.
 
-    Attributes:
+    Args:
         name: The shard's location without its secrets, as samples and messages show it.
         source: The name of its source in a mixture, which its samples then carry.
         in_place: True for the shard's own file, which others may write to. False for a copy.
@@ -58,7 +58,7 @@ class OpenTar(Closing):
         file_version: FileVersion | None,
         in_place: bool,
     ) -> None:
-        self.name, self.source, self.file, self.in_place = name, source, file, in_place
+        self.name, self.source, self.file = name, source, file
         self.offsets, self.summary = offsets, offsets.summary
         size = self.summary.tar_bytes
         middle = file.read(min(_VERSION_BYTES, size // 2), size // 2)

@@ -63,11 +63,8 @@ class PinnedVersions:
     def __init__(self, urls: Sequence[str]) -> None:
         self._urls = urls
         self._began_ns = time.time_ns()
-        self._versions: dict[int, Version] = {}
-        if len(urls) <= _MOST_PINNED_AT_ONCE:
-            self._versions = {
-                shard: Version(version_at(url), None) for shard, url in enumerate(urls)
-            }
+        pinned = urls if len(urls) <= _MOST_PINNED_AT_ONCE else []
+        self._versions = {shard: Version(version_at(url), None) for shard, url in enumerate(pinned)}
 
     def check(self, versions: Mapping[int, Version | None]) -> None:
         """Raise `ShardError` unless these shards are as they were."""
