@@ -42,9 +42,12 @@ def decode(
     return {field: decode_field(sample, field, allow_pickle, open_image) for field in sample}
 
 
+def as_white(value: Any) -> float | None:
+    return None if value is None else as_number("white", value, positive=True)
+
+
 def rgb_opener(white: float | None) -> OpenImage:
-    level = None if white is None else as_number("white", white, positive=True)
-    return partial(open_rgb, white=level)
+    return partial(open_rgb, white=as_white(white))
 
 
 def decode_field(

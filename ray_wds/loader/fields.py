@@ -40,11 +40,16 @@ class Fields:
         functions = self.functions.items()
         return {name: values[name] if f is None else f(values[name]) for name, f in functions}
 
-    def collate(self, rows: list[dict[str, Any]]) -> dict[str, Any]:
-        """Join a function's results as torch does, and of other values numbers and arrays."""
-        return {name: self._column(name, [row[name] for row in rows]) for name in self.functions}
+    def batch(self, inputs: dict[str, Any], rows: list[dict[str, Any]]) -> Any:
+        """Add a column for each name to a batch of images, sounds or videos."""
+        columns = {name: self._column(name, [row[name] for row in rows]) for name in self.functions}
+        return inputs | columns
+
+    def single(self, inputs: dict[str, Any], values: dict[str, Any]) -> Any:
+        return inputs | values
 
     def _column(self, name: str, values: list[Any]) -> Any:
+        """Join a function's results as torch does, and of other values numbers and arrays."""
         is_numeric = all(isinstance(value, numbers.Real | np.ndarray) for value in values)
         if self.functions[name] is None and not is_numeric:
             return values
@@ -60,10 +65,11 @@ class Fields:
 
 
 class Label:
-    """The `label_field`, `num_classes` and `missing_label` of a preset that classifies."""
+    """Stands in for `Fields` in a preset that classifies, and gives pairs in place of dicts."""
 
     def __init__(self, options: Mapping[str, Any]) -> None:
-        self._field = options["label_field"]
+        self.functions: dict[str, None] = {}
+        self.has_functions, self._field = False, options["label_field"]
         self._classes = as_optional_count("num_classes", options["num_classes"])
         self._missing = as_optional_count("missing_label", options["missing_label"], -(1 << 63))
 
@@ -74,6 +80,20 @@ class Label:
         if self._classes is not None and not 0 <= label < self._classes:
             raise label_outside(label, self._classes, sample)
         return label
+
+    def convert(self, label: Any) -> Any:
+        return label
+
+    def batch(self, inputs: dict[str, Any], labels: list[Any]) -> Any:
+        return *inputs.values(), torch.from_numpy(np.array(labels, np.int64))
+
+    def single(self, inputs: dict[str, Any], label: Any) -> Any:
+        return *inputs.values(), torch.tensor(label)
+
+
+def extras_of(options: Mapping[str, Any]) -> Fields | Label:
+    """Return what goes with the inputs of a preset that has these options."""
+    return Fields(options["fields"]) if "fields" in options else Label(options)
 
 
 def _lists_as_rows(value: Any) -> Any:

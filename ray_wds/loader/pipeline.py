@@ -90,6 +90,9 @@ class BatchMaker:
             return Collated(made.batches, [0], [], [], [0])
         return made
 
+    def close(self) -> None:
+        self.reader.close()
+
 
 class Pipeline:
     """Owns a loader's processes, threads and open files. None exists until it is needed."""
@@ -198,7 +201,7 @@ class Pipeline:
 
     def end_epoch(self) -> None:
         """Let go of files, cache entries and large buffers. The processes stay."""
-        for part in (self._maker and self._maker.reader, self._watch, self._prefetcher):
+        for part in (self._maker, self._watch, self._prefetcher):
             if part is not None:
                 part.close()
         self._prefetcher = None

@@ -75,13 +75,11 @@ class Audio(Clipper):
         return f"audio {self._rate} {_RULES} {self._sounds.VERSIONS}"
 
     def collate_batch(self, items: Items) -> Any:
-        batch = super().collate_batch(items)
         lengths = [len(clips[0]) for clips, _ in items.values]
-        return batch if self._label else batch | {"lengths": torch.tensor(lengths)}
+        return _with_lengths(super().collate_batch(items), lengths)
 
     def finish_sample(self, value: Any, seed: int) -> Any:
-        single = super().finish_sample(value, seed)
-        return single if self._label else single | {"lengths": torch.tensor(len(value[0][0]))}
+        return _with_lengths(super().finish_sample(value, seed), len(value[0][0]))
 
     def _take(self, data: bytes, sample: Sample, seed: int) -> list[np.ndarray]:
         cache, rate, crop = self.decoded_cache, self._rate, self._crop
@@ -138,3 +136,7 @@ class AudioClassification(Audio):
         missing_label: int | None = None,
     ) -> None:
         self._set_options(locals())
+
+
+def _with_lengths(result: Any, lengths: list[int] | int) -> Any:
+    return result | {"lengths": torch.tensor(lengths)} if isinstance(result, dict) else result

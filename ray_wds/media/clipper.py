@@ -12,7 +12,7 @@ from ray_wds.base.permutation import derive
 from ray_wds.base.tensors import Clips
 from ray_wds.base.values import as_count, as_switch
 from ray_wds.loader.decoding import bad_field, decode_field
-from ray_wds.loader.fields import Fields, Label
+from ray_wds.loader.fields import extras_of
 from ray_wds.loader.stages import Configured, Items
 from ray_wds.shards.media import fields_among
 from ray_wds.shards.shard import Sample, describe
@@ -28,9 +28,8 @@ class Clipper(Configured, ABC):
         self._train = as_switch("train", options["train"])
         self._clips = 1 if self._train else as_count("clips", options["clips"])
         self._field = options[f"{self._kind}_field"]
-        self._fields = Fields(options.get("fields"))
-        self._label = Label(options) if "label_field" in options else None
-        for name in self._fields.functions.keys() & {self._kind, "lengths"}:
+        self._extras = extras_of(options)
+        for name in self._extras.functions.keys() & {self._kind, "lengths"}:
             raise ConfigError(f"{name!r} would be in the batch twice. Leave it out of fields.")
 
     @abstractmethod
@@ -46,7 +45,7 @@ class Clipper(Configured, ABC):
 
     def prepare_sample(self, sample: Sample, seed: int) -> tuple[list[np.ndarray], Any]:
         field = self._field_in(sample)
-        extra: Any = self._label.read(sample) if self._label else self._fields.read(sample)
+        extra: Any = self._extras.read(sample)
         data = decode_field(sample, field)
         try:
             clips = self._take(data, sample, derive(seed))  # or `random` would repeat its draws
@@ -54,27 +53,25 @@ class Clipper(Configured, ABC):
             raise
         except ValueError as error:
             raise bad_field(sample, field, error) from None
-        return clips, extra if self._label else self._fields.convert(extra)
+        return clips, self._extras.convert(extra)
 
     def collate_batch(self, items: Items) -> Any:
         clips, extras = zip(*items.values, strict=True)
         joined = [self._join(list(nth)) for nth in zip(*clips, strict=True)]
-        if self._label:
-            return joined, torch.tensor(extras)
-        return {self._kind: joined} | self._fields.collate(list(extras))
+        return self._extras.batch({self._kind: joined}, list(extras))
 
     def finish_batch(self, batch: Any) -> Any:
-        clips = [self._finish(each) for each in batch[0 if self._label else self._kind]]
-        return self._with(clips, batch[1] if self._label else batch)
+        is_dict = isinstance(batch, dict)
+        inputs = self._as_input(list(map(self._finish, batch[self._kind if is_dict else 0])))
+        return batch | {self._kind: inputs} if is_dict else (inputs, batch[1])
 
     def finish_sample(self, value: Any, seed: int) -> Any:
         clips, extra = value
-        single = [self._finish(self._join([clip]))[0] for clip in clips]
-        return self._with(single, torch.tensor(extra) if self._label else extra)
+        inputs = self._as_input([self._finish(self._join([clip]))[0] for clip in clips])
+        return self._extras.single({self._kind: inputs}, extra)
 
-    def _with(self, clips: list[torch.Tensor], extra: Any) -> Any:
-        inputs = Clips(clips) if self._clips > 1 else clips[0]
-        return (inputs, extra) if self._label else extra | {self._kind: inputs}
+    def _as_input(self, clips: list[torch.Tensor]) -> Clips | torch.Tensor:
+        return Clips(clips) if self._clips > 1 else clips[0]
 
     def _parts(self, sample: Sample) -> tuple[range, int]:
         """Return which of evaluation's clips a sample takes, and how many its file has."""

@@ -92,8 +92,7 @@ class Video(Clipper):
         self.arrays_per_sample = self._clips
 
     def cache_key(self) -> str | None:
-        view, times = self._view, (self._frames, self._fps, self._stride)
-        crop = view.resize, view.size, view.share_of_shape, view.interpolation.name
+        times, crop = (self._frames, self._fps, self._stride), self._view.fixed_crop_key()
         makers = _RULES, route().kernel is not None, self._videos.VERSIONS, torch.__version__
         return None if self._train else f"video {times} {crop} {makers}"
 

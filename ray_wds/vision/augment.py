@@ -6,6 +6,7 @@ gets two of torchvision's private attributes; were those renamed, it would only 
 
 import copy
 import functools
+import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -14,12 +15,20 @@ import numpy as np
 import torch
 from torchvision import transforms as v1
 from torchvision.transforms import v2
+from torchvision.transforms.v2 import functional as F
 
 from ray_wds.base.errors import ConfigError
-from ray_wds.vision import pixel_ops as ops
+from ray_wds.vision.native import Status, route
 
 Step = Callable[[Any], Any]
 Op = Callable[[np.ndarray, Any], None]
+
+_BRIGHTNESS, _CONTRAST, _SATURATION, _HUE = range(4)
+_WARPS = {"nearest": cv2.INTER_NEAREST, "bilinear": cv2.INTER_LINEAR}
+_ADJUSTMENTS = F.adjust_brightness, F.adjust_contrast, F.adjust_saturation, F.adjust_hue
+_FLOOR = -0.499  # OpenCV rounds, where torchvision rounds down
+_SMOOTH = np.array([[1, 1, 1], [1, 5, 1], [1, 1, 1]], np.float32) / 13
+_SIGMAS = 3.5  # beyond which a Gaussian's tails weigh an eighth of a level
 
 
 def augmenter(transforms: Sequence[Step]) -> Callable[[np.ndarray], None]:
@@ -62,14 +71,90 @@ def moving_pixels(transforms: Sequence[Any]) -> Iterator[str]:
                 yield name
 
 
+# torchvision's image functions, on OpenCV and the kernel. Each changes 3 x height x width
+# contiguous bytes in place.
+
+
+def _adjust(image: np.ndarray, *steps: tuple[int, float]) -> None:
+    """Apply kinds of colour jitter in turn. OpenCV takes four times as long, with a coarser hue."""
+    kernel = route().kernel
+    if not (kernel and kernel.adjust_colours(image, steps) == Status.OK):
+        for kind, factor in steps:
+            image[...] = _ADJUSTMENTS[kind](torch.from_numpy(image), factor).numpy()
+
+
+def _grey(image: np.ndarray, _: Any) -> None:
+    _adjust(image, (_SATURATION, 0))
+
+
+def _sharpen(image: np.ndarray, factor: float) -> None:
+    for plane in image:
+        smooth = cv2.filter2D(plane, -1, _SMOOTH)
+        plane[1:-1, 1:-1] = cv2.addWeighted(plane, factor, smooth, 1 - factor, _FLOOR)[1:-1, 1:-1]
+
+
+def _solarize(image: np.ndarray, threshold: float) -> None:
+    image ^= -(image >= math.ceil(threshold)).view(np.uint8)
+
+
+def _autocontrast(image: np.ndarray, _: Any) -> None:
+    for plane in image:
+        low, high = int(plane.min()), int(plane.max())
+        if 0 < high - low < 255:
+            gain = 255 / (high - low)
+            cv2.convertScaleAbs(plane, plane, gain, _FLOOR - gain * low)
+
+
+def _equalize(image: np.ndarray, _: Any) -> None:
+    """OpenCV's own spreads the levels differently."""
+    for plane in image:
+        counts = cv2.calcHist([plane], [0], None, [256], [0, 256]).ravel().astype(np.int64)
+        darker = counts.cumsum() - counts
+        if step := darker[plane.max()] // 255:
+            cv2.LUT(plane, np.minimum((darker + step // 2) // step, 255).astype(np.uint8), plane)
+
+
+def _blur(image: np.ndarray, gaussian: Any) -> None:
+    sides, sigma = gaussian.kernel_size, v1.GaussianBlur.get_params(*gaussian.sigma)
+    longest = 2 * math.ceil(_SIGMAS * sigma - 0.5) + 1
+    across, down = (cv2.getGaussianKernel(min(n, longest), sigma, cv2.CV_32F) for n in sides)
+    for plane in image:
+        cv2.sepFilter2D(plane, -1, across, down, plane)
+
+
+def _translate(image: np.ndarray, pixels: int, fill: Any) -> None:
+    """Move along the last axis, which may be the rows of a transposed view."""
+    ahead = image if pixels > 0 else image[..., ::-1]
+    if pixels > 0:
+        image[..., pixels:] = image[..., :-pixels]
+    elif pixels < 0:
+        image[..., :pixels] = image[..., -pixels:]
+    ahead[..., : abs(pixels)] = np.reshape(fill or 0, (-1, 1, 1))
+
+
+def _warp(image: np.ndarray, back: Sequence[float], mode: str, fill: Any) -> None:
+    """`back` is the six numbers of the affine map from the result's pixels to the image's."""
+    planes = list(image)
+    warped = cv2.warpAffine(
+        cv2.merge(planes),
+        np.array(back, float).reshape(2, 3),
+        image.shape[:0:-1],
+        flags=_WARPS[mode] | cv2.WARP_INVERSE_MAP,
+        borderValue=(list(fill) * 3)[:3] if isinstance(fill, Sequence) else [fill or 0] * 3,
+    )
+    cv2.split(warped, planes)
+
+
+def _turning(image: np.ndarray, degrees: float) -> list[float]:
+    """Return the map for `_warp` that rotates about the centre, anticlockwise."""
+    centre = (image.shape[2] - 1) / 2, (image.shape[1] - 1) / 2
+    return cv2.getRotationMatrix2D(centre, -degrees, 1).ravel().tolist()
+
+
 def _jitter(image: np.ndarray, jitter: Any) -> None:
     ranges = jitter.brightness, jitter.contrast, jitter.saturation, jitter.hue
     order, *factors = v1.ColorJitter.get_params(*ranges)
-    ops.adjust(image, *((k, factors[k]) for k in order.tolist() if factors[k] is not None))
-
-
-def _blur(image: np.ndarray, blur: Any) -> None:
-    ops.blur(image, blur.kernel_size, v1.GaussianBlur.get_params(*blur.sigma))
+    _adjust(image, *((k, factors[k]) for k in order.tolist() if factors[k] is not None))
 
 
 def _erase(image: np.ndarray, erasing: Any) -> None:
@@ -82,12 +167,12 @@ def _erase(image: np.ndarray, erasing: Any) -> None:
 _OF_BOTH_VERSIONS: dict[str, Op] = {
     "ColorJitter": _jitter,
     "GaussianBlur": _blur,
-    "Grayscale": lambda image, _: ops.grey(image),
-    "RandomGrayscale": lambda image, _: ops.grey(image),
-    "RandomSolarize": lambda image, it: ops.solarize(image, it.threshold),
-    "RandomAdjustSharpness": lambda image, it: ops.sharpen(image, it.sharpness_factor),
-    "RandomAutocontrast": lambda image, _: ops.autocontrast(image),
-    "RandomEqualize": lambda image, _: ops.equalize(image),
+    "Grayscale": _grey,
+    "RandomGrayscale": _grey,
+    "RandomSolarize": lambda image, it: _solarize(image, it.threshold),
+    "RandomAdjustSharpness": lambda image, it: _sharpen(image, it.sharpness_factor),
+    "RandomAutocontrast": _autocontrast,
+    "RandomEqualize": _equalize,
 }
 _OPS = {getattr(v, name): op for v in (v1, v2) for name, op in _OF_BOTH_VERSIONS.items()}
 _OPS[v2.RandomErasing] = _erase
@@ -99,19 +184,19 @@ _CONTAINERS = {
 _POLICIES = v2.AugMix, v2.AutoAugment, v2.RandAugment, v2.TrivialAugmentWide
 # What a policy chooses from, by its magnitude. Posterizing and inverting are quick already.
 _POLICY_OPS: dict[str, Op] = {
-    "Brightness": lambda image, m: ops.adjust(image, (ops.BRIGHTNESS, 1 + m)),
-    "Contrast": lambda image, m: ops.adjust(image, (ops.CONTRAST, 1 + m)),
-    "Color": lambda image, m: ops.adjust(image, (ops.SATURATION, 1 + m)),
-    "Sharpness": lambda image, m: ops.sharpen(image, 1 + m),
-    "Solarize": lambda image, m: ops.solarize(image, 255 * m),
-    "AutoContrast": lambda image, _: ops.autocontrast(image),
-    "Equalize": lambda image, _: ops.equalize(image),
+    "Brightness": lambda image, m: _adjust(image, (_BRIGHTNESS, 1 + m)),
+    "Contrast": lambda image, m: _adjust(image, (_CONTRAST, 1 + m)),
+    "Color": lambda image, m: _adjust(image, (_SATURATION, 1 + m)),
+    "Sharpness": lambda image, m: _sharpen(image, 1 + m),
+    "Solarize": lambda image, m: _solarize(image, 255 * m),
+    "AutoContrast": _autocontrast,
+    "Equalize": _equalize,
 }
 _POLICY_AXES = {"TranslateY": 1, "TranslateX": 2}
 _POLICY_WARPS: dict[str, Callable[[np.ndarray, float], Sequence[float]]] = {
     "ShearX": lambda _, m: (1, m, m / 2, 0, 1, 0),
     "ShearY": lambda _, m: (1, 0, 0, m, 1, m / 2),
-    "Rotate": ops.turning,
+    "Rotate": _turning,
 }
 
 
@@ -175,17 +260,15 @@ def _policy_step(policy: Any, value: Any, name: str, magnitude: float, **options
     """Apply what a policy has drawn. AugMix passes a batch of one, which it needs again."""
     mode = getattr(policy.interpolation, "value", policy.interpolation)
     moves = name in _POLICY_WARPS or name in _POLICY_AXES
-    is_known = (
-        mode in ops.WARPS and not isinstance(policy.fill, dict) if moves else name in _POLICY_OPS
-    )
-    if not (is_known and _is_image(value, (1, 3))):
+    can_move = moves and mode in _WARPS and not isinstance(policy.fill, dict)
+    if not ((can_move or name in _POLICY_OPS) and _is_image(value, (1, 3))):
         return policy._apply_image_or_video_transform(value, name, magnitude, **options)  # noqa: SLF001
     value = (value.clone() if value.ndim == 4 else value).contiguous()
     image = value.numpy().reshape(value.shape[-3:])
     if name in _POLICY_AXES:
-        ops.translate(image.swapaxes(_POLICY_AXES[name], 2), int(magnitude), policy.fill)
+        _translate(image.swapaxes(_POLICY_AXES[name], 2), int(magnitude), policy.fill)
     elif moves:
-        ops.warp(image, _POLICY_WARPS[name](image, magnitude), mode, policy.fill)
+        _warp(image, _POLICY_WARPS[name](image, magnitude), mode, policy.fill)
     else:
         _POLICY_OPS[name](image, magnitude)
     return value

@@ -8,7 +8,7 @@ import kornia_rs
 import numpy as np
 import simplejpeg
 
-from ray_wds.base.values import as_number
+from ray_wds.loader.decoding import as_white
 from ray_wds.shards.pillow import check_pixels, open_array, open_rgb
 from ray_wds.shards.shard import Turn
 from ray_wds.vision import crops
@@ -151,8 +151,7 @@ def decode_rgb(data: bytes, white: float | None = None) -> np.ndarray:
     Args:
         white: The value that is white in images of more than 8 bits, such as 4095.
     """
-    level = None if white is None else as_number("white", white, positive=True)
-    return EncodedImage(data, level).rgb()
+    return EncodedImage(data, as_white(white)).rgb()
 
 
 decode_rgb.__module__ = "ray_wds.vision"  # which is what pickles name
@@ -234,6 +233,5 @@ def _orientation_in(tiff: bytes) -> int | None:
     (entries,) = struct.unpack_from(f"{12 * count}s", tiff, directory + 2)
     found = [e[1:] for e in struct.iter_unpack(f"{order}HHIH2x", entries) if e[0] == _ORIENTATION]
     (kind, length, value), *others = found or [(_SHORT, 1, _UPRIGHT)]
-    return (
-        max(value, _UPRIGHT) if (kind, length, others) == (_SHORT, 1, []) and value <= 8 else None
-    )
+    is_plain = (kind, length, others) == (_SHORT, 1, []) and value <= 8
+    return max(value, _UPRIGHT) if is_plain else None

@@ -11,14 +11,14 @@ from ray_wds.base.errors import ConfigError, SampleError
 from ray_wds.base.migrations import upgrade_preset
 from ray_wds.base.permutation import derive
 from ray_wds.base.seeding import preserved_globals, seed_globals
-from ray_wds.base.values import as_number, as_switch
-from ray_wds.loader.fields import Fields, FieldsArgument, Label
+from ray_wds.base.values import as_switch
+from ray_wds.loader.decoding import as_white
+from ray_wds.loader.fields import Fields, FieldsArgument, extras_of
 from ray_wds.loader.stages import Configured, Items
 from ray_wds.shards.media import fields_among
 from ray_wds.shards.pillow import IMAGE_FORMATS
 from ray_wds.shards.shard import Sample, describe
-from ray_wds.vision.cropper import Cropped, Cropper, Prepared
-from ray_wds.vision.followers import CROP, Followers, Names
+from ray_wds.vision.cropper import CROP, Cropped, Cropper, Followers, Names, Prepared
 from ray_wds.vision.normalising import Memory, Normaliser, widened
 from ray_wds.vision.view import Channels, views_of
 
@@ -95,7 +95,7 @@ class Images(Configured):
         self.__setup.refuse_second_images(besides=self.__setup.image_fields)
 
     def _configure(self, options: dict[str, Any]) -> None:
-        self.__setup = _Setup(**options)
+        self.__setup = _Setup(options)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(upgrade_preset(state))
@@ -201,7 +201,7 @@ def preprocessing_of(transform: Any) -> dict[str, Any] | None:
     """
     if type(transform) not in (Images, ImageClassification) or transform.options["views"]:
         return None
-    setup = _Setup(**transform.options)
+    setup = _Setup(transform.options)
     (view,) = setup.views
     return {
         "resize": list(view.resize) if isinstance(view.resize, tuple) else view.resize,
@@ -215,23 +215,23 @@ def preprocessing_of(transform: Any) -> dict[str, Any] | None:
 class _Setup:
     """The checked options. They are an object apart, to take no names from a user's subclass."""
 
-    def __init__(
-        self,
-        preset: str,
-        train: bool,
-        views: Any,
-        mean: Channels | None,
-        std: Channels | None,
-        white: float | None,
-        image_field: str | Sequence[str] | None,
-        **options: Any,
-    ) -> None:
-        self.views = views_of(preset, as_switch("train", train), options, views)
-        self._has_views, self.normalise = views is not None, Normaliser(preset, mean, std)
-        self.extras = _AsDict(options) if "fields" in options else _AsPair(options)
-        self._followers = followers = self.extras.followers
-        white = None if white is None else as_number("white", white, positive=True)
-        self.cropper = Cropper(self.views, followers, white)
+    def __init__(self, options: dict[str, Any]) -> None:
+        preset, views, image_field = options["preset"], options["views"], options["image_field"]
+        self.views = views_of(preset, as_switch("train", options["train"]), options, views)
+        self._has_views = views is not None
+        self.normalise = Normaliser(preset, options["mean"], options["std"])
+        self.extras = extras_of(options)
+        has_crop = CROP in self.extras.functions
+        if self.extras.functions.pop(CROP, None) is not None:
+            raise ConfigError(f"{CROP} takes no function in fields. Give it None.")
+        self._followers = followers = Followers(options, has_crop)
+        entries = ["image", *self.extras.functions, *followers.names]
+        for name in (name for name in entries if entries.count(name) > 1):
+            raise ConfigError(
+                f"{name!r} would be in the batch twice. fields, masks, boxes and paired must name "
+                "different fields of a sample, other than the image."
+            )
+        self.cropper = Cropper(self.views, followers, as_white(options["white"]))
         self._memory: dict[tuple[str, int], Memory] = defaultdict(Memory)
 
         names = image_field.split(";") if isinstance(image_field, str) else image_field
@@ -239,7 +239,7 @@ class _Setup:
         usual_fields = [name for name in _IMAGE_FIELDS if name not in taken]
         self.image_fields = tuple(name.lower() for name in names or usual_fields)
         is_random = any(view.is_random for view in self.views)
-        self.uncropped = self.extras.images if is_random else []
+        self.uncropped = list(filter(_is_image, self.extras.functions)) if is_random else []
         steps = [step for view in self.views for step in view.augment]
         self.runs_user_code = bool(steps) or self.extras.has_functions
         if steps:
@@ -287,48 +287,6 @@ class _Setup:
 
     def from_views(self, values: list[Any]) -> Any:
         return values if self._has_views else values[0]
-
-
-class _AsDict(Fields):
-    """What goes with the image in `Images`."""
-
-    def __init__(self, options: dict[str, Any]) -> None:
-        functions = Fields(options["fields"]).functions
-        has_crop = CROP in functions
-        if functions.pop(CROP, None) is not None:
-            raise ConfigError(f"{CROP} takes no function in fields. Give it None.")
-        super().__init__(functions)
-        self.followers = Followers(options["masks"], options["boxes"], options["paired"], has_crop)
-        names = ["image", *functions, *self.followers.names]
-        for name in (name for name in names if names.count(name) > 1):
-            raise ConfigError(
-                f"{name!r} would be in the batch twice. fields, masks, boxes and paired must name "
-                "different fields of a sample, other than the image."
-            )
-        self.images = [name for name in functions if _is_image(name)]
-
-    def batch(self, cropped: dict[str, Any], values: list[Any]) -> Any:
-        return cropped | self.collate(values)
-
-    def single(self, cropped: dict[str, Any], value: Any) -> Any:
-        return cropped | value
-
-
-class _AsPair(Label):
-    """What goes with the image in `ImageClassification`."""
-
-    def __init__(self, options: dict[str, Any]) -> None:
-        super().__init__(options)
-        self.has_functions, self.followers, self.images = False, Followers(), list[str]()
-
-    def convert(self, label: Any) -> Any:
-        return label
-
-    def batch(self, cropped: dict[str, Any], labels: list[Any]) -> Any:
-        return cropped["image"], torch.from_numpy(np.array(labels, np.int64))
-
-    def single(self, cropped: dict[str, Any], label: Any) -> Any:
-        return cropped["image"], torch.tensor(label)
 
 
 def _rows(batch: Any, indexes: list[int]) -> Any:

@@ -13,7 +13,6 @@ from ray_wds.vision.native import Status, route
 from ray_wds.vision.view import PRESETS, Channels
 
 _NORMALISED_AT_ONCE = 1 << 16  # values: the floats stay in the CPU's cache between the passes
-
 _LARGE = 1 << 20  # values
 
 
@@ -61,9 +60,8 @@ class Normaliser:
         """Turn N x 3 x height x width bytes into floats, on their device."""
         if not images.is_cpu:
             if images.device not in self._on_device:
-                self._on_device[images.device] = [
-                    t.to(images.device) for t in self._scale_and_shift
-                ]
+                moved = [each.to(images.device) for each in self._scale_and_shift]
+                self._on_device[images.device] = moved
             scale, shift = self._on_device[images.device]
             return torch.addcmul(shift, images, scale)
         scale, shift = self._scale_and_shift

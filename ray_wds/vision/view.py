@@ -58,7 +58,7 @@ class View:
         self._scale = _range("scale", values["scale"] if self.zooms else crops.SCALE, most=1)
         self._ratio = _range("ratio", values["ratio"])
         self._share = as_number("crop_share", values["crop_share"], positive=True, most=1)
-        self.share_of_shape = self._share if "crop_share" in given else 1
+        self._share_of_shape = self._share if "crop_share" in given else 1
         name = as_choice("interpolation", values["interpolation"], tuple(Interpolation.__members__))
         self.interpolation = Interpolation[name]
         augment = _steps(settings["augment"])
@@ -85,12 +85,16 @@ class View:
     def fixed_crop(self, image: Size, shape: Shape | None) -> Crop:
         """Return evaluation's crop, from which the padded one of training starts too."""
         if shape:
-            crop = crops.centre(image, shape, self.share_of_shape)
+            crop = crops.centre(image, shape, self._share_of_shape)
         elif self.zooms and self.size:
             crop = crops.zoomed_centre(image, self.size, self.resize)
         else:
             crop = crops.whole(image, self.resize or image)
         return Crop(crop.rows, crop.columns, False, self.interpolation)
+
+    def fixed_crop_key(self) -> str:
+        """Name all that decides `fixed_crop`, for the decoded cache."""
+        return str((self.resize, self.size, self._share_of_shape, self.interpolation.name))
 
     @property
     def resize(self) -> Any:
