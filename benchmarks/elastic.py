@@ -75,6 +75,11 @@ def compare(name, rates, make_scheduler):
     error = max(abs(scores[0][key] - scores[1][key]) for key in scores[0].keys() & scores[1].keys())
     print(f"{name}: {fixed_s:.0f} s, and {grown_s:.0f} s growing: {fixed_s / grown_s:.2f}x.")
     print(f"  Scores differ by {error:.1e}. Epochs: {len(scores[0])} and {len(scores[1])}.")
+    if len(rates) == 1:
+        stays, grows = (
+            rows[rates[0]][-1]["at"] - rows[rates[0]][0]["at"] for rows in (fixed, grown)
+        )
+        print(f"  From its first report: {stays:.0f} s and {grows:.0f} s: {stays / grows:.2f}x.")
     pauses = []
     for lr, rows in grown.items():
         for before, after in itertools.pairwise(rows):

@@ -209,21 +209,16 @@ def sweep_files_uploaded_by(upload: Callable[[str], None]) -> contextlib.Abstrac
 @contextlib.contextmanager
 def raising_on_restore(as_error: Callable[[Exception], Exception]) -> Iterator[None]:
     """Raise if Tune cannot read a stored sweep. It would run a new one, with an empty config."""
-    controller = _find("ray.tune.execution.tune_controller", "TuneController")
-    resume = controller.resume
 
-    def resume_or_raise(self: Any, **options: Any) -> None:
+    def resume(self: Any, **options: Any) -> None:
         try:
-            resume(self, **options)
+            usual["resume"](self, **options)
         except Exception as error:
             self._fail_fast = True
             raise as_error(error) from error
 
-    controller.resume = resume_or_raise
-    try:
+    with _controller_with(resume) as usual:
         yield
-    finally:
-        controller.resume = resume
 
 
 @contextlib.contextmanager
@@ -235,8 +230,6 @@ def watching_trials(
     `on_restore` gets the controller and the stored trials. By itself, Tune stores a sweep every
     ten seconds or more, so that a kill would make it draw again what it has begun.
     """
-    controller = _find("ray.tune.execution.tune_controller", "TuneController")
-    usual = {n: getattr(controller, n) for n in ("_requeue_restored_trials", "add_trial", "step")}
     stored = 0, 0
 
     def _requeue_restored_trials(self: Any, trials: list[Any], resume_config: Any) -> None:
@@ -255,10 +248,19 @@ def watching_trials(
             stored = counts
             self.checkpoint(force=True, wait=True)
 
-    for method in (_requeue_restored_trials, add_trial, step):
+    with _controller_with(_requeue_restored_trials, add_trial, step) as usual:
+        yield
+
+
+@contextlib.contextmanager
+def _controller_with(*methods: Callable) -> Iterator[dict[str, Callable]]:
+    """Replace the methods of these names in Tune's controller, and yield the usual ones."""
+    controller = _find("ray.tune.execution.tune_controller", "TuneController")
+    usual = {method.__name__: getattr(controller, method.__name__) for method in methods}
+    for method in methods:
         setattr(controller, method.__name__, method)
     try:
-        yield
+        yield usual
     finally:
         for name, method in usual.items():
             setattr(controller, name, method)

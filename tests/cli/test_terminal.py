@@ -33,13 +33,15 @@ def test_long_work_shows_a_bar(images, tmp_path):
 def slow_model(num_classes, token, pause, **others):
     """Shows what reached the worker, and takes a while over each step."""
     assert (token, os.environ["MLFLOW_EXPERIMENT_NAME"]) == ("hush-1", "from the shell")
-    assert "WANDB_API_KEY" not in os.environ
+    assert os.environ["AZURE_STORAGE_ACCOUNT"] == "ours"
+    assert not os.environ.keys() & {"WANDB_API_KEY", "AZURE_STORAGE_CONNECTION_STRING"}
     model = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(192, num_classes))
     model.register_forward_hook(lambda *_: time.sleep(pause))
     return model
 
 
 SHELL = {"MLFLOW_EXPERIMENT_NAME": "from the shell", "WANDB_API_KEY": "hush-2"}
+SHELL |= {"AZURE_STORAGE_ACCOUNT": "ours", "AZURE_STORAGE_CONNECTION_STRING": "AccountKey=hush-4"}
 SLOW_AND_SECRET = {
     "model": f"{__name__}:slow_model",
     "model_args.pause": 0.15,
