@@ -8,7 +8,7 @@ a union is that of the key's flag.
 import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import MISSING, dataclass
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 import numpy as np
 
@@ -31,7 +31,9 @@ from ray_wds.training.named import is_name
 Named = str | Callable[..., Any]  # a callable, or its name as "package.module:function"
 Location = str | os.PathLike[str]
 Keywords = Mapping[str, Any]
-Preset = Literal["imagenet", "clip", "cifar", "plain", "audio", "video"]
+MediaPreset = Literal["audio", "video"]
+Preset = Literal["imagenet", "clip", "cifar", "plain", MediaPreset]
+MEDIA_PRESETS = get_args(MediaPreset)
 Size = str | int  # like "50GB", or bytes
 # What a named validation set may have of its own, and the key that each stands for.
 SET_KEYS = {
@@ -201,12 +203,8 @@ class Selecting:
     train_select: Named | None = key(
         "A condition such as 'width >= 256', or a function of the raw sample.", read=_as_condition
     )
-    val_select: Named | None = key(
-        "A condition or function for validation samples.", read=_as_condition
-    )
-    val_split: float | None = key(
-        "Share of train_shards to validate on, instead of val_shards.", most=1
-    )
+    val_select: Named | None = key("The same for validation.", read=_as_condition)
+    val_split: float | None = key("Share of train_shards to validate on.", most=1)
     mix_weights: Keywords | None = key(
         "Name to weight, for a mixture's sources; by default their sizes.", read=_as_dict
     )
@@ -217,69 +215,33 @@ class Selecting:
 class Samples:
     """Samples and batches"""
 
-    image_size: int | Sequence[int] | None = key(
-        "Side in pixels, for the preset, Images or Video, and a named model of fixed input size.",
-        read=_as_sides,
-    )
-    image_field: str | Sequence[str] | None = key(
-        "Field of the image, if not jpg, jpeg, png or webp."
-    )
+    image_size: int | Sequence[int] | None = key("Side of the input in pixels.", read=_as_sides)
+    image_field: str | Sequence[str] | None = key("The image's field, if it is not a usual one.")
     label_field: str = key("Field of the label, or a path in one: json.label.", "cls")
-    transform: Named | None = key(
-        "Raw sample to (input, target), or to anything with compute_loss; replaces the preset."
-    )
-    transform_args: Keywords | None = key(
-        "Keywords for transform, or for the preset, such as scale, views, mean, seconds, frames or "
-        "clips. val_transform gets those that it takes.",
-        read=_as_dict,
-    )
+    transform: Named | None = key("Raw sample to (input, target), in place of the preset.")
+    transform_args: Keywords | None = key("Keywords for the transform or preset.", read=_as_dict)
     augment: Named | None = key(
-        "Changes each training image of the preset: randaugment, trivialaugment, autoaugment, "
-        "augmix, a callable, or a list of these.",
-        read=_as_steps,
+        "randaugment, trivialaugment, autoaugment, augmix, a callable, or a list.", read=_as_steps
     )
     val_transform: Named | None = key("For validation; by default, transform.")
     collate_fn: Named | None = key("Joins the samples of one forward pass; by default torch's.")
-    val_collate_fn: Named | None = key(
-        "For validation; by default collate_fn, unless that mixes labels."
-    )
-    batch_transform: Named | None = key(
-        "Changes each training batch on its device, seeded per step, as MixUp does. It takes the "
-        "batch, or (inputs, targets)."
-    )
+    val_collate_fn: Named | None = key("For validation; by default, collate_fn.")
+    batch_transform: Named | None = key("Changes each training batch, or (inputs, targets).")
     mixup: float = key("MixUp's alpha, such as 0.8; 0 does not mix.", 0.0)
-    cutmix: float = key("CutMix's alpha, such as 1. With mixup, each batch gets one of them.", 0.0)
+    cutmix: float = key("CutMix's alpha, such as 1; 0 does not mix.", 0.0)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Model:
     """Model and loss"""
 
-    model_args: Keywords | None = key(
-        "Keywords for the factory, torchvision, timm (the extra timm) or transformers' config.",
-        read=_as_dict,
-    )
-    pretrained: bool = key(
-        "Published weights, not random ones, with a new last layer if the classes differ. Your "
-        "factory gets pretrained=True. The preset and Images take the weights' mean and std unless "
-        "given, also in a run that starts from this one.",
-        False,
-    )
-    loss: Named | None = key(
-        "loss(output, target), a batch mean; by default cross-entropy. A class is made from "
-        "loss_args."
-    )
+    model_args: Keywords | None = key("Keywords for the model's factory or library.", read=_as_dict)
+    pretrained: bool = key("Start from published weights; a factory gets pretrained=True.", False)
+    loss: Named | None = key("loss(output, target), a batch mean; by default cross-entropy.")
     compute_loss: Named | None = key("compute_loss(model, batch), for any batch; replaces loss.")
-    encode: Named | None = key(
-        "encode(model, batch) gives global_loss tensors with a row per sample or no dimensions."
-    )
-    global_loss: Named | None = key(
-        "global_loss(*tensors) of the whole global batch, as contrastive losses need."
-    )
-    loss_args: Keywords | None = key(
-        "Keywords for the loss, such as label_smoothing, ignore_index, or weight as a list.",
-        read=_as_dict,
-    )
+    encode: Named | None = key("encode(model, batch), which gives global_loss its tensors.")
+    global_loss: Named | None = key("global_loss(*tensors) of the whole global batch.")
+    loss_args: Keywords | None = key("Keywords for the loss, such as weight.", read=_as_dict)
     ema_decay: float | None = key("Keep a moving average of the weights, such as 0.999.", most=1)
 
 
@@ -295,17 +257,16 @@ class Optimizing:
     momentum: float = key("SGD's momentum.", Default(0.9))
     weight_decay: float = key("Weight decay.", Default(0.0))
     no_decay: Sequence[str] = key(
-        "Parameters without weight decay: bias, norm, embedding, or names such as blocks.*.gamma.",
+        "Parameters without weight decay: bias, norm, embedding, or name patterns.",
         (),
         read=_as_words,
     )
     layer_decay: float | None = key(
-        "Each layer's rate is this share of the next one's, as in timm.", most=1, positive=True
+        "Each layer's rate is this share of the next one's.", most=1, positive=True
     )
     clip_grad: float | None = key("Largest norm of the gradient; 0 does not clip.")
     lr_schedule: Named = key(
-        "constant, linear, cosine, multistep, wsd, or a function that gives a factor for the "
-        "progress from 0, after the warm-up, to 1.",
+        "constant, linear, cosine, multistep, wsd, or a function from progress to a factor.",
         "constant",
         read=_as_schedule,
     )
@@ -313,7 +274,7 @@ class Optimizing:
     warmup_steps: int = key("The same in optimizer steps.", 0, least=0)
     min_lr: float = key("The rate at which the schedule ends, instead of 0.", 0.0)
     cooldown: float | None = key(
-        "Share of the run at whose end wsd decays linearly; 0.2 by default.", most=1, positive=True
+        "Share of the run in which wsd decays; 0.2 by default.", most=1, positive=True
     )
     lr_milestones: Sequence[float] | None = key(
         "Epochs at which multistep decays; by default at 1/2 and 3/4 of the run.", read=_as_epochs
@@ -332,12 +293,9 @@ class Validating:
         "Name to a torchmetrics object or a function(output, target).", read=_as_dict
     )
     best_metric: str | None = key("Keep the best checkpoint by this, such as val_acc, in best/.")
-    best_mode: Literal["min", "max"] | None = key(
-        "Which end is best. It is known for built-in metrics, torchmetrics objects that say, and "
-        "names with a word like loss, error, mae, perplexity, wer, acc, f1, auc, recall or iou."
-    )
+    best_mode: Literal["min", "max"] | None = key("Which end is best, if the metric does not tell.")
     patience: int | None = key(
-        "Stop after so many validations without a better best_metric, by default val_loss."
+        "Stop after so many validations without a better best_metric or val_loss."
     )
     callbacks: Sequence[str] | Sequence[Any] = key(
         "Objects, or module:Class, with after_step or after_validation.", (), read=_as_tuple
@@ -349,24 +307,15 @@ class Keeping:
     """Checkpoints and logs"""
 
     storage_path: Location | None = key(
-        "Folder or URL that holds runs; ./runs by default. In your own TorchTrainer or Tuner, "
-        "RunConfig decides this, name and keep_checkpoints.",
-        read=as_location,
+        "Folder or URL that holds runs; ./runs by default.", read=as_location
     )
-    checkpoint_every_steps: int | None = key(
-        "Checkpoint every so many steps, besides each validation."
-    )
+    checkpoint_every_steps: int | None = key("Also checkpoint every so many steps.")
     checkpoint_every_s: float | None = key("The same in seconds; 0 does not.")
     keep_checkpoints: int | None = key("Keep only the latest so many.")
-    save_frozen: bool = key(
-        "False leaves out frozen parameters that are still as the factory or init_from gave them.",
-        True,
-    )
-    resume_from: Location | None = key(
-        "Checkpoint or run folder to continue from.", read=as_checkpoint
-    )
+    save_frozen: bool = key("False leaves unchanged frozen parameters out of checkpoints.", True)
+    resume_from: Location | None = key("Checkpoint or run to continue from.", read=as_checkpoint)
     init_from: Location | None = key(
-        "Checkpoint, run folder or safetensors file to take the weights from.", read=as_checkpoint
+        "Checkpoint, run or safetensors file to take weights from.", read=as_checkpoint
     )
     allow_changed_data: bool = key("Resume although the training shards have changed.", False)
     trackers: Sequence[str] | Sequence[Any] = key(
@@ -382,13 +331,9 @@ class Loading:
     """Loading"""
 
     loader_workers: int | None = key(
-        "Loader processes per rank; by default its CPUs but one, from 2 to 8. Those are what Ray "
-        "reserved; or its share of the machine, without Ray or with a GPU and one CPU at most.",
-        least=0,
+        "Loader processes per rank; by default its CPUs but one, from 2 to 8.", least=0
     )
-    stall_timeout_s: float = key(
-        "Stop when a loader process takes this long over one sample; 0 never does.", 600.0
-    )
+    stall_timeout_s: float = key("Stop if one sample takes so many seconds; 0 never does.", 600.0)
     shuffle: bool = key("Shuffle the training samples.", True)
     shuffle_window: int | None = key("Whole shards mixed at a time; by default as many as fit.")
     streams: int | None = key("Parts that a pass is cut into; by default as the shards need.")
@@ -396,33 +341,21 @@ class Loading:
     resampled: bool = key("Draw shards with replacement; needs steps_per_epoch.", False)
     steps_per_epoch: int | None = key("Epochs of this length, which carry on through the data.")
     on_error: Literal["raise", "skip"] = key("What a bad sample does.", "raise")
-    max_skip_share: float = key(
-        "Stop when a rank has skipped a larger share, judged over 1,000 samples at least.", 0.05
-    )
+    max_skip_share: float = key("Stop when a rank has skipped a larger share.", 0.05)
     cache_dir: Location | None = key(
         "Cache folder; by default RAY_WDS_CACHE or the user's.", read=as_location
     )
     cache_size: Size | None = key(
         "Like 50GB, or 0 for no disk; by default half of the free disk.", read=_as_size
     )
-    cache_key: str | None = key(
-        "Lets later jobs use the copies of shards that have no version, such as a command's output."
-    )
+    cache_key: str | None = key("Lets later jobs use copies of shards that have no version.")
     block_size: Size | None = key(
-        "Fetch by range in blocks of this size, local shards too; 0 for whole shards. By default "
-        "remote shards' blocks have 1MB and 32 samples at most.",
-        read=_as_size,
+        "Fetch by range in blocks of this size, like 1MB; 0 for whole shards.", read=_as_size
     )
     fetch_memory: Size = key(
-        "The most that a rank holds of samples fetched ahead, or of shards with cache_size=0.",
-        "1GB",
-        read=_as_size,
-        may_be_zero=False,
+        "The most that a rank holds of data fetched ahead.", "1GB", read=_as_size, may_be_zero=False
     )
-    decoded_cache: Size | None = key(
-        "Keep decoded samples in each node's cache, up to a size like 50GB; 0 does not.",
-        read=_as_size,
-    )
+    decoded_cache: Size | None = key("Size of each node's cache of decoded samples.", read=_as_size)
     counts: Location | bool | None = key(
         "File of train_shards' counts, or false to scan.",
         read=lambda name, value: checked_counts(value),
@@ -436,51 +369,25 @@ class Devices:
     """Devices and speed"""
 
     # What runs the loop reads these three. They are here so that a search space can hold them.
-    num_workers: int | None = key(
-        "Ranks, for the commands and Tune: by default the cluster's GPUs, or 1 without any or in "
-        "a trial. Elsewhere it must be the world size."
-    )
+    num_workers: int | None = key("Ranks; by default the cluster's GPUs, or 1 in a trial.")
     num_cpus_per_worker: float | None = key("CPUs reserved for each rank; 1 by default.")
-    use_gpu: bool | None = key(
-        "Train on GPUs, and refuse a rank without one; by default wherever there are any."
-    )
+    use_gpu: bool | None = key("Train on GPUs; by default wherever there are any.")
     strategy: Literal["ddp", "fsdp"] = key(
-        "fsdp shards the weights, the gradients and the optimizer's state over the ranks.", "ddp"
+        "fsdp shards the model and optimizer over the ranks.", "ddp"
     )
     shard_modules: Sequence[str] = key(
-        "Class names of the blocks to shard or recompute; by default those that the model "
-        "declares, or those that repeat in its lists of layers.",
-        (),
-        read=_as_words,
+        "Class names of the blocks to shard or recompute.", (), read=_as_words
     )
-    activation_checkpointing: bool = key(
-        "Compute each block again in the backward pass, to save memory.", False
-    )
-    amp: Literal["bf16", "fp16"] | bool | None = key(
-        "Autocast type. fp16 scales the loss; true in a config means bf16.", read=_as_amp
-    )
-    compile: bool = key(
-        "torch.compile, once for each shape so that resuming stays exact. If shapes vary much, "
-        "compile in your factory instead.",
-        False,
-    )
-    channels_last: bool = key("For 2D and 3D layers' weights and 4-dimensional inputs.", False)
-    tf32: bool | None = key(
-        "Let GPUs round float32 products to TF32; by default torch does so in convolutions only."
-    )
-    cudnn_benchmark: bool | None = key(
-        "Let cuDNN time its algorithms: quicker for fixed shapes, but runs may differ."
-    )
-    sync_bn: bool = key(
-        "SyncBatchNorm for torch's and timm's layers; another subclass with its own forward is "
-        "refused. Skipped on CPU.",
-        False,
-    )
+    activation_checkpointing: bool = key("Recompute blocks in the backward pass.", False)
+    amp: Literal["bf16", "fp16"] | bool | None = key("Autocast type; true is bf16.", read=_as_amp)
+    compile: bool = key("torch.compile, once for each input shape.", False)
+    channels_last: bool = key("Use the channels-last memory format.", False)
+    tf32: bool | None = key("Let GPUs round float32 products to TF32; by default as torch does.")
+    cudnn_benchmark: bool | None = key("Let cuDNN time its algorithms; runs may then differ.")
+    sync_bn: bool = key("Use SyncBatchNorm on GPUs.", False)
     find_unused_parameters: bool = key("For models that skip parameters in some steps.", False)
     process_group_timeout_s: float | None = key(
-        "Seconds that a rank waits for the others; by default 1,800, or the timeout of a group "
-        "that Ray or your program made.",
-        positive=True,
+        "Seconds that a rank waits for the others; 1,800 by default.", positive=True
     )
 
 
