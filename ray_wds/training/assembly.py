@@ -14,19 +14,23 @@ from ray_wds.base.seeding import seed_weights
 from ray_wds.loader.loader import Loader
 from ray_wds.source.mix import Mix
 from ray_wds.training import transforms
-from ray_wds.training.blocks import blocks_of, recompute_activations
+from ray_wds.training.blocks import blocks_of, layer_scales, recompute_activations
 from ray_wds.training.checkpoint import CheckpointFile
 from ray_wds.training.global_loss import GlobalLearner, GlobalObjective
 from ray_wds.training.group import Group
 from ray_wds.training.learner import Learner, StepOptions
 from ray_wds.training.losses import IGNORED_LABEL, Loss
-from ray_wds.training.meta_device import materialise
-from ray_wds.training.models import ModelRecipe
+from ray_wds.training.models import ModelRecipe, materialise
 from ray_wds.training.modes import evaluating, start_training
 from ray_wds.training.named import parameters, resolve
 from ray_wds.training.objective import Objective, OwnObjective, PairObjective, split_pair
-from ray_wds.training.optimizers import LossScaler, LrSchedule, Optimizer, OptimizerRecipe
-from ray_wds.training.parameter_groups import layer_scales, without_decay
+from ray_wds.training.optimizers import (
+    LossScaler,
+    LrSchedule,
+    Optimizer,
+    OptimizerRecipe,
+    without_decay,
+)
 from ray_wds.training.strategy import Strategy
 from ray_wds.training.train_config import (
     TrainConfig,

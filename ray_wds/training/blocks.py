@@ -26,7 +26,27 @@ def blocks_of(model: nn.Module, classes: Collection[str] = ()) -> list[nn.Module
     return list(dict.fromkeys(_blocks_below(model, classes, use_declared=True)))
 
 
-def layers_of(model: nn.Module) -> list[nn.Module]:
+def layer_scales(model: nn.Module, decay: float) -> list[float]:
+    """Return each parameter's share of the rate. A timm model says what its layers are."""
+    of_timm: list[Any] = [each for each in model.modules() if hasattr(type(each), "group_matcher")]
+    if len(of_timm) == 1:  # It may be wrapped, as by peft, or be the backbone under a head.
+        from timm.models import group_parameters
+
+        layers: Any = group_parameters(of_timm[0], of_timm[0].group_matcher(False), reverse=True)
+        last = max(layers.values())
+        below = {p: last - layers.get(name, last) for name, p in of_timm[0].named_parameters()}
+        return [decay ** below.get(parameter, 0) for parameter in model.parameters()]
+    blocks = _layers_of(model)
+    numbers = {p: number for number, block in enumerate(blocks, 1) for p in block.parameters()}
+    scales, latest = [], 0
+    for parameter in model.parameters():  # A stem is 0, and the rest goes with what follows.
+        latest = numbers.get(parameter, latest)
+        number = numbers.get(parameter, latest and latest + 1)
+        scales.append(decay ** (len(blocks) + 1 - number))
+    return scales
+
+
+def _layers_of(model: nn.Module) -> list[nn.Module]:
     """Return the layers that repeat in its lists, if they make one stack from input to output."""
     layers = list(dict.fromkeys(_blocks_below(model, (), use_declared=False)))
     names = {module: name for name, module in model.named_modules()}

@@ -17,17 +17,16 @@ from ray_wds.base.errors import ConfigError, tidy, unknown
 from ray_wds.base.scratch import Scratch
 from ray_wds.base.seeding import preserved_globals
 from ray_wds.base.values import as_optional_switch, as_switch
-from ray_wds.training.checkpoint import CheckpointFile, Weights
+from ray_wds.training.checkpoint import CheckpointFile
 from ray_wds.training.checkpointer import read_best
 from ray_wds.training.config_keys import EXPORT_KEYS, MODEL_KEYS, as_checkpoint, as_location
 from ray_wds.training.config_record import plain
-from ray_wds.training.frozen import digest_of
 from ray_wds.training.group import Group
-from ray_wds.training.predict_settings import settings_for
 from ray_wds.training.storage_path import StoragePath
 from ray_wds.training.train_config import top_key
-from ray_wds.training.trained import Trained
+from ray_wds.training.trained import Trained, settings_for
 from ray_wds.training.transforms import unchecked_transform
+from ray_wds.training.weights import Weights, digest_of
 from ray_wds.vision.images import preprocessing_of
 
 log = logging.getLogger(__name__)

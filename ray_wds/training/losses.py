@@ -11,8 +11,8 @@ from torch import nn
 from torch.nn import functional
 
 from ray_wds.base.errors import ConfigError
-from ray_wds.training.checkpoint import Weights, bare_name
 from ray_wds.training.named import checked_keywords, named_parameters, resolve, with_keywords
+from ray_wds.training.weights import Weights, bare_name
 
 IGNORED_LABEL = -100  # cross-entropy's default ignore_index
 _BY_TARGETS = (functional.cross_entropy, functional.nll_loss)

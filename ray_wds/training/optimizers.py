@@ -5,6 +5,7 @@ import logging
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
 from types import SimpleNamespace
 from typing import Any
 
@@ -21,7 +22,6 @@ from ray_wds.training.named import (
     resolve,
     takes_any_keyword,
 )
-from ray_wds.training.parameter_groups import grouped
 from ray_wds.training.sharding import is_sharded, placed_like
 
 log = logging.getLogger(__name__)
@@ -109,6 +109,52 @@ def _find_factory(optimizer: Any) -> Callable[..., torch.optim.Optimizer]:
     if optimizer.lower() not in _BUILT_IN:
         raise unknown("optimizer", optimizer, _BUILT_IN)
     return _BUILT_IN[optimizer.lower()]
+
+
+def without_decay(modules: Sequence[nn.Module], no_decay: Sequence[str]) -> set[nn.Parameter]:
+    """Return the parameters that `no_decay` means. A pattern matches whole parts of a name."""
+    named = [
+        (name, owner, parameter)
+        for module in modules
+        for prefix, owner in module.named_modules()
+        for name, parameter in owner.named_parameters(prefix, recurse=False)
+    ]
+    found = set()
+    for word in no_decay:
+        matches = {parameter for name, owner, parameter in named if _means(word, name, owner)}
+        if not matches and word not in ("bias", "norm", "embedding"):
+            raise ConfigError(
+                f"no_decay has {word!r}, which is no part of a parameter's name, such as "
+                f"{named[-1][0]}. Use * for any text."
+            )
+        found |= matches
+    return found
+
+
+def _means(word: str, name: str, owner: nn.Module) -> bool:
+    if word == "bias":
+        return "bias" in name.rpartition(".")[2].split("_")  # as in in_proj_bias and bias_ih_l0
+    if word == "norm":
+        return any("Norm" in kind.__name__ for kind in type(owner).__mro__)
+    if word == "embedding":
+        return isinstance(owner, nn.Embedding | nn.EmbeddingBag)
+    return fnmatchcase(f".{name}.", f"*.{word}.*")
+
+
+def grouped(
+    parameters: list[nn.Parameter], scales: dict[nn.Parameter, float], exempt: set[nn.Parameter]
+) -> list[dict[str, Any]]:
+    """Return an optimizer's groups. `lr_scale` is timm's, which the schedule applies."""
+    groups: dict[tuple[float, bool], dict[str, Any]] = {}
+    for parameter in parameters:
+        scale, is_exempt = scales.get(parameter, 1), parameter in exempt
+        group = groups.setdefault((scale, is_exempt), {"params": []})
+        group["params"].append(parameter)
+        if scales:
+            group["lr_scale"] = scale
+        if is_exempt:
+            group["weight_decay"] = 0.0
+    return list(groups.values())
 
 
 class Optimizer:

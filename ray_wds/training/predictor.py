@@ -20,7 +20,6 @@ from ray_wds.source.class_names import agreed_classes, class_lists
 from ray_wds.training import assembly, loaders, transforms
 from ray_wds.training.checkpoint import CheckpointFile
 from ray_wds.training.config_record import plain
-from ray_wds.training.evaluation import Evaluator, Scorer
 from ray_wds.training.group import Group
 from ray_wds.training.losses import IGNORED_LABEL
 from ray_wds.training.named import named_parameters, resolve, takes
@@ -33,9 +32,8 @@ from ray_wds.training.objective import (
     logits_in,
 )
 from ray_wds.training.predict_rows import Checked, are_class_labels, checked, is_text, rows_of
-from ray_wds.training.predict_settings import settings_for
-from ray_wds.training.trained import Trained, without_checkpoint
-from ray_wds.training.validation import find_metrics
+from ray_wds.training.trained import Trained, settings_for, without_checkpoint
+from ray_wds.training.validation import Evaluator, Scorer, find_metrics
 
 log = logging.getLogger(__name__)
 

@@ -14,21 +14,19 @@ from torch import nn
 from ray_wds.base.errors import ConfigError, listed, printable, tidy, unknown
 from ray_wds.training import assembly, loaders
 from ray_wds.training.callbacks import Callbacks, RunView
-from ray_wds.training.checkpoint import CheckpointFile, Weights
-from ray_wds.training.checkpointer import Checkpointer
+from ray_wds.training.checkpoint import CheckpointFile
+from ray_wds.training.checkpointer import Checkpointer, Content, RunState
 from ray_wds.training.config_record import plain_values
-from ray_wds.training.ema import Ema
 from ray_wds.training.errors import CheckpointError
-from ray_wds.training.frozen import Frozen, fill_in, start_from
 from ray_wds.training.group import Group
 from ray_wds.training.host import Host, Metrics
 from ray_wds.training.losses import hugging_face_parts
 from ray_wds.training.meter import Meter
-from ray_wds.training.predict_settings import record_of
-from ray_wds.training.run_state import Content, RunState
 from ray_wds.training.train_config import TrainConfig, own_parts, set_of_metric, validation_sets
+from ray_wds.training.trained import record_of
 from ray_wds.training.transforms import declared_normalising, transform_for
 from ray_wds.training.validation import Validation, ValidationSet, find_metrics
+from ray_wds.training.weights import Ema, Frozen, Weights, fill_in, start_from
 
 log = logging.getLogger(__name__)
 
