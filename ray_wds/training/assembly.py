@@ -1,5 +1,6 @@
 """Builds a run's components from its config. Each gets only the keys that it reads."""
 
+import contextlib
 import copy
 import logging
 import math
@@ -18,12 +19,12 @@ from ray_wds.training.blocks import blocks_of, layer_scales, recompute_activatio
 from ray_wds.training.checkpoint import CheckpointFile
 from ray_wds.training.global_loss import GlobalLearner, GlobalObjective
 from ray_wds.training.group import Group
-from ray_wds.training.learner import Learner, StepOptions
+from ray_wds.training.learner import Learner
 from ray_wds.training.losses import IGNORED_LABEL, Loss
 from ray_wds.training.models import ModelRecipe, materialise
 from ray_wds.training.modes import evaluating, start_training
 from ray_wds.training.named import parameters, resolve
-from ray_wds.training.objective import Objective, OwnObjective, PairObjective, split_pair
+from ray_wds.training.objective import Context, Objective, OwnObjective, PairObjective, split_pair
 from ray_wds.training.optimizers import (
     LossScaler,
     LrSchedule,
@@ -42,6 +43,8 @@ from ray_wds.training.validation import Best, find_metrics, mode_of
 
 log = logging.getLogger(__name__)
 
+_AUTOCAST_TYPES: dict[Any, torch.dtype] = {"bf16": torch.bfloat16, "fp16": torch.float16}
+_OWN_LOSSES = ("global_loss", "compute_loss")
 _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 
 
@@ -74,18 +77,20 @@ def new_model(config: TrainConfig, group: Group, files: list[CheckpointFile]) ->
 
 
 def new_objective(config: TrainConfig, group: Group) -> Objective:
-    options: dict[str, Any] = {"amp": config.amp, "channels_last": config.channels_last}
-    options["is_sharded"], device = config.strategy == "fsdp", group.device
-    if config.encode is not None:
-        loss = Loss("global_loss", config.global_loss, config.loss_args, device)
-        return GlobalObjective(resolve("encode", config.encode), loss, group, **options)
-    if config.compute_loss is not None:
-        loss = Loss("compute_loss", config.compute_loss, config.loss_args, device)
-        return OwnObjective(loss, device, **options)
-    objective = PairObjective(
-        Loss("loss", config.loss, config.loss_args, device), device, **options
-    )
-    ignores_some = objective.loss.ignored_label != IGNORED_LABEL
+    device = group.device
+    key = next((key for key in _OWN_LOSSES if getattr(config, key) is not None), "loss")
+    loss = Loss(key, getattr(config, key), config.loss_args or {}, device)
+    autocast: Context = contextlib.nullcontext()
+    if config.amp:
+        may_cache = config.strategy != "fsdp"  # It would hold a copy of every block that has run.
+        autocast = torch.autocast(device.type, _AUTOCAST_TYPES[config.amp], cache_enabled=may_cache)
+    if key == "global_loss":
+        encode = resolve("encode", config.encode)
+        return GlobalObjective(encode, group, loss, autocast, config.channels_last)
+    if key == "compute_loss":
+        return OwnObjective(loss, autocast, config.channels_last)
+    objective = PairObjective(loss, autocast, config.channels_last)
+    ignores_some = loss.ignored_label != IGNORED_LABEL
     objective.labels_are_checked = transforms.checks_labels(config) and not ignores_some
     return objective
 
@@ -156,15 +161,15 @@ def new_learner(
         recompute_activations(model, blocks)
     # This comes first, since FSDP changes the blocks' classes. It keeps the parameters' order.
     scales = layer_scales(model, config.layer_decay) if config.layer_decay else []
-    if scales and group.is_first:
-        log.info("layer_decay gives the first layer %.2g of the last one's rate.", min(scales))
+    if scales:
+        group.say(f"layer_decay gives the first layer {min(scales):.2g} of the last one's rate.")
     strategy.place(model, blocks)
 
     recipe, of_loss = optimizer_recipe(config), objective.loss.trained_parameters(model)
-    if group.is_first:
-        recipe.warn_of_unused_keys()
-        if of_loss:
-            log.info("The loss's parameters are trained too: %s.", listed(of_loss))
+    for name in recipe.unused:
+        group.say(f"The optimizer takes no {name}, so that key has no effect.", logging.WARNING)
+    if of_loss:
+        group.say(f"The loss's parameters are trained too: {listed(of_loss)}.")
     is_fp16 = config.amp == "fp16"
     inner = recipe.build(
         model,
@@ -174,16 +179,20 @@ def new_learner(
         exempt=without_decay([model, objective.loss.module], config.no_decay),
     )
     has_other_rows = loader.source.shard_list.is_grouped or config.collate_fn is not None
-    options = StepOptions(
+    kind = Learner if config.encode is None else GlobalLearner
+    return kind(
+        model=model,
+        objective=objective,
+        optimizer=Optimizer(inner),
+        scaler=LossScaler(device.type, enabled=is_fp16),
+        strategy=strategy,
+        group=group,
         seed=config.seed,
         batch_transform=batch_transform,
         clip_grad=config.clip_grad,
-        find_unused_parameters=config.find_unused_parameters,
         sizes_vary=config.on_error == "skip" or has_other_rows,
+        example=example,
     )
-    scaler = LossScaler(device.type, enabled=is_fp16)
-    kind = Learner if config.encode is None else GlobalLearner
-    return kind(model, objective, Optimizer(inner), scaler, strategy, group, options, example)
 
 
 def find_batch_transform(config: TrainConfig, device: torch.device) -> Callable[[Any], Any]:
@@ -233,6 +242,7 @@ def new_schedule(config: TrainConfig, loader: Loader, peak_lr: float) -> LrSched
     if config.min_lr > peak_lr:
         raise ConfigError(f"min_lr is {config.min_lr:g}, which is above the lr of {peak_lr:g}.")
     steps_vary = loader.source.shard_list.has_buckets
+    mean_batch = loader.samples_per_epoch / len(loader) if steps_vary else loader.global_batch_size
     is_one_per_step = steps_vary and isinstance(loader.source, Mix)
     return LrSchedule(
         kind=resolve("lr_schedule", kind) if ":" in str(kind) else kind,
@@ -245,9 +255,7 @@ def new_schedule(config: TrainConfig, loader: Loader, peak_lr: float) -> LrSched
         epochs=planned_epochs(config),
         max_steps=config.max_steps,
         fixed_steps_per_epoch=bool(config.steps_per_epoch) or is_one_per_step,
-        global_batch=loader.samples_per_epoch / len(loader)
-        if steps_vary
-        else loader.global_batch_size,
+        global_batch=mean_batch,
         samples_per_epoch=loader.samples_per_epoch,
     )
 

@@ -6,6 +6,7 @@ import logging
 import numbers
 from collections import Counter
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -15,27 +16,20 @@ from ray_wds.base.errors import ConfigError, listed
 from ray_wds.training.group import Group
 from ray_wds.training.named import load
 
-log = logging.getLogger(__name__)
-
 _HOOKS = ("after_step", "after_validation", "state_dict", "load_state_dict")
 
 
+@dataclass(eq=False, repr=False)
 class RunView:
-    """What a callback is given.
+    """What a callback is given."""
 
-    Attributes:
-        model: The bare model.
-        optimizer: torch's optimizer. A change to a group's `lr` scales its schedule from then on.
-        step: The optimizer steps that are done.
-        metrics: The latest that were reported. Numbers that `after_validation` adds are reported.
-        rank: This process's.
-    """
-
-    def __init__(self, model: nn.Module, optimizer: torch.optim.Optimizer, rank: int) -> None:
-        self.model, self.optimizer, self.rank = model, optimizer, rank
-        self.step = 0
-        self.metrics: dict[str, Any] = {}
-        self.wants_to_stop = False
+    model: nn.Module  # bare
+    optimizer: torch.optim.Optimizer  # Changing a group's `lr` scales its schedule from then on.
+    rank: int
+    step: int = 0  # the optimizer steps that are done
+    # The latest that were reported. Numbers that `after_validation` adds are reported.
+    metrics: dict[str, Any] = field(default_factory=dict)
+    wants_to_stop: bool = False
 
     def stop(self) -> None:
         """End the run at this step, with a validation and a checkpoint. One rank may ask."""
@@ -100,18 +94,16 @@ class Callbacks:
         return self._group.from_first(lambda: _numbers_added(shown, metrics))
 
     def state_dict(self) -> dict[str, Any]:
-        states = {name: each.state_dict() for name, each in self._with_state.items()}
-        return {name: _storable(name, state) for name, state in states.items()}
+        return {name: _storable(name, each.state_dict()) for name, each in self._with_state.items()}
 
     def load_state_dict(self, states: dict[str, Any]) -> None:
         for name, callback in self._with_state.items():
             if name in states:
                 callback.load_state_dict(states[name])
         lost = [name.rpartition(".")[0] for name in states if name not in self._with_state]
-        if lost and self._group.is_first:
-            log.warning(
-                "No callback is of the class %s any more, so its state is lost.", listed(lost)
-            )
+        if lost:
+            message = f"No callback is of the class {listed(lost)} any more, so its state is lost."
+            self._group.say(message, logging.WARNING)
 
     def _call(self, hooks: list[Any], step: int, metrics: dict[str, Any]) -> None:
         view = self._view

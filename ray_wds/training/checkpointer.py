@@ -5,9 +5,9 @@ import logging
 import tempfile
 import threading
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent import futures
-from typing import Any, NamedTuple, Protocol, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import numpy as np
 import torch
@@ -21,10 +21,11 @@ from ray_wds.training.group import Group
 from ray_wds.training.host import Host, Result
 from ray_wds.training.storage_path import StoragePath, checkpoint_name
 
+log = logging.getLogger(__name__)
+
 P = TypeVar("P", bound="Part")
 Content = dict[str, dict[str, Any]]  # each part's state, by its name
 _SHARDED_PARTS = ("model", "optimizer", "ema")
-log = logging.getLogger(__name__)
 
 
 class Part(Protocol):
@@ -95,31 +96,25 @@ class RunState:
                 del state[weight]
             return copier.copy(state)
 
-        with copier.copying():
-            shared = [name for name in _SHARDED_PARTS if self._is_sharded and name in parts]
-            states = {name: copied(name) for name in shared}
-            with self._group.sharing_first_error():
-                rest = [name for name in parts if self._group.is_first and name not in shared]
-                states |= {name: copied(name) for name in rest}
-            states |= copier.copy(record | ({"frozen": frozen} if frozen else {}))
+        shared = [name for name in _SHARDED_PARTS if self._is_sharded and name in parts]
+        states = {name: copied(name) for name in shared}
+        with self._group.sharing_first_error():
+            rest = [name for name in parts if self._group.is_first and name not in shared]
+            states |= {name: copied(name) for name in rest}
+        states |= copier.copy(record | ({"frozen": frozen} if frozen else {}))
+        copier.end_snapshot()
         return {name: each for name, each in states.items() if each or name not in self._optional}
 
 
 class Copier:
-    """Copies states to the CPU, into the last snapshot's memory: new pages cost more than a copy.
-
-    Args:
-        keeps: False on the ranks that only help to gather sharded tensors.
-    """
+    """Copies states to the CPU, into the last snapshot's memory, since new pages are dear."""
 
     def __init__(self, keeps: bool) -> None:
-        self._keeps = keeps
+        self._keeps = keeps  # False on the ranks that only help to gather sharded tensors
         self._spare: defaultdict[Any, list[torch.Tensor]] = defaultdict(list)
         self._copied: dict[Any, tuple[torch.Tensor, torch.Tensor]] = {}  # tied weights once
 
-    @contextlib.contextmanager
-    def copying(self) -> Iterator[None]:
-        yield
+    def end_snapshot(self) -> None:
         self._spare.clear()
         for _, copy in self._copied.values():
             self._spare[copy.shape, copy.dtype].append(copy)
@@ -152,13 +147,6 @@ def _new_like(tensor: torch.Tensor) -> torch.Tensor:
     return torch.from_numpy(np.empty(tensor.nbytes, np.uint8)).view(tensor.dtype).view(tensor.shape)
 
 
-class _Pending(NamedTuple):
-    """A checkpoint that has not been reported."""
-
-    result: Result
-    stored: futures.Future[None]  # which only rank 0's thread resolves
-
-
 class Checkpointer:
     """Keeps a run's checkpoints in its folder, and has the host report each once it is whole.
 
@@ -172,7 +160,8 @@ class Checkpointer:
     def __init__(self, folder: StoragePath, host: Host, scratch: str) -> None:
         self.folder, self.scratch = folder, scratch
         self._host, self._group = host, Group(host.device)
-        self._pending: _Pending | None = None
+        self._pending: Result | None = None  # of the checkpoint that has not been reported
+        self._stored = futures.Future[None]()  # which only rank 0's thread resolves
 
     @property
     def is_pending(self) -> bool:
@@ -181,7 +170,7 @@ class Checkpointer:
     @property
     def can_finish(self) -> bool:
         """Whether `finish` has something to report or raise, at once. Only rank 0 knows."""
-        return self._pending is not None and self._pending.stored.done()
+        return self._pending is not None and self._stored.done()
 
     def check_writable(self) -> None:
         self.folder.check_writable()
@@ -196,7 +185,8 @@ class Checkpointer:
 
     def begin(self, snapshot: Content, result: Result, first: Callable[[], None]) -> None:
         """Start to store a snapshot, whole or not at all. The thread calls `first` before that."""
-        _, stored = self._pending = _Pending(result, futures.Future())
+        self._pending = result
+        stored = self._stored = futures.Future[None]()
         name = self._name_for(result)
 
         def store() -> None:
@@ -214,8 +204,8 @@ class Checkpointer:
         """Wait for the checkpoint that is pending, if any, and report it."""
         pending, self._pending = self._pending, None
         if pending is not None:
-            self._group.from_first(pending.stored.result)
-            self.report(pending.result)
+            self._group.from_first(self._stored.result)
+            self.report(pending)
 
     def report(self, result: Result) -> None:
         """Tell the host of a checkpoint that is in the run's folder."""
@@ -225,7 +215,7 @@ class Checkpointer:
     def close(self) -> None:
         """After a failure, let a pending checkpoint arrive. Other ranks may be gone by now."""
         if self._pending is not None and self._group.is_first:
-            futures.wait([self._pending.stored])
+            futures.wait([self._stored])
 
     def _name_for(self, result: Result) -> str:
         return checkpoint_name(result.metrics["step"], result.scored)

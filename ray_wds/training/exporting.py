@@ -13,7 +13,7 @@ import torch
 from PIL.Image import Resampling
 from torch import nn
 
-from ray_wds.base.errors import ConfigError, tidy, unknown
+from ray_wds.base.errors import ConfigError, unknown
 from ray_wds.base.scratch import Scratch
 from ray_wds.base.seeding import preserved_globals
 from ray_wds.base.values import as_optional_switch, as_switch
@@ -73,8 +73,9 @@ def export(
         "labels": file.part("data").get("classes") or None,
         "preprocessing": _preprocessing(file, config_changes, trust),
     }
+    group = Group(torch.device("cpu"), is_alone=True)
     with preserved_globals(), target.parent.as_checkpoint_error("write to"):
-        trained = Trained(config, file, ema, Group(torch.device("cpu"), is_alone=True))
+        trained = Trained(config, file, ema, group)
         model, is_adapter = _loaded(trained, file)
         target.parent.create()
         with Scratch.new(target.parent.path if target.is_local else None) as scratch:
@@ -84,14 +85,13 @@ def export(
             if file.part("loss"):
                 (draft / "loss").mkdir()  # timm would take a file beside the model's for that
                 _save_weights(file.part("loss"), draft / "loss/model.safetensors")
-            about |= {"library": library, "averaged": trained.part == "ema"}
+            about |= {"library": library, "averaged": trained.is_averaged}
             (draft / "ray_wds.json").write_text(json.dumps(about, indent=2))
             if target.is_local:
                 draft.replace(target.path)
             else:
                 target.upload_changed(str(draft), {})
-    which = "averaged weights" if trained.part == "ema" else "weights"
-    log.info("%s", tidy(f"Exported the {which} of {file.origin} to {target}, for {library}."))
+    group.say(f"Exported the {trained.which} of {file.origin} to {target}, for {library}.")
     return library
 
 
@@ -218,14 +218,9 @@ def _write_for_timm(model: Any, folder: Path, about: About) -> None:
             described |= {"crop_mode": "center", "crop_pct": share}
     model.pretrained_cfg = described
     labels = {"label_names": list(map(str, about["labels"]))} if about["labels"] else {}
+    arguments = getattr(model, "timm_arguments", None)
     # Up to 1.0.28, timm reads a local folder with torch.load, for which it needs the .bin file.
-    save_for_hf(
-        model,
-        str(folder),
-        labels,
-        getattr(model, "timm_arguments", None),
-        safe_serialization="both",
-    )
+    save_for_hf(model, str(folder), labels, arguments, safe_serialization="both")
 
 
 def _save_weights(weights: dict[str, torch.Tensor], file: Path) -> None:

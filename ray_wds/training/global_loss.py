@@ -6,7 +6,7 @@ own rows of that gradient back through the model.
 
 import functools
 import itertools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -18,29 +18,28 @@ from ray_wds.base.tensors import map_tensors
 from ray_wds.loader.loader import BatchInfo
 from ray_wds.training.group import Group
 from ray_wds.training.learner import Learner
-from ray_wds.training.losses import Loss
 from ray_wds.training.modes import buffers_kept
-from ray_wds.training.objective import BatchResult, MicroBatch, Objective, as_dict, result_of
+from ray_wds.training.objective import BatchResult, MicroBatch, Objective, in_full_precision
 
 Encoded = tuple[torch.Tensor, ...]
+Parameters = list[nn.Parameter]
 _ENCODING, _LOSS = 1, 2  # the parts of a step that are seeded apart
 
 
 class GlobalObjective(Objective):
     """`global_loss(*tensors)` of what `encode(model, batch)` gives on all ranks, in float32."""
 
-    def __init__(
-        self, encode: Callable[..., Any], loss: Loss, group: Group, **options: Any
-    ) -> None:
-        super().__init__(loss, group.device, **options)
+    def __init__(self, encode: Callable[..., Any], group: Group, *arguments: Any) -> None:
+        super().__init__(*arguments)
         self._encode, self.group = encode, group
 
     def __call__(self, model: nn.Module, batch: Any, samples: int) -> BatchResult:
         """Run a step of one pass, on a batch whose size is not known."""
         encoded = self.encode(model, batch)
         rows = max((len(tensor) for tensor in encoded if tensor.ndim), default=1)
-        of_loss = self.loss.trained_parameters(model).values()
-        return Gradient(self, of_loss, [encoded], [rows]).through(0, encoded)
+        of_loss = list(self.loss.trained_parameters(model).values())
+        gradient = Gradient(self, of_loss, GlobalBatch([encoded], [rows], self.group))
+        return gradient.through(0, encoded)
 
     def eval_steps(
         self, model: nn.Module, passes: list[MicroBatch], with_output: bool, in_step: bool
@@ -59,20 +58,14 @@ class GlobalObjective(Objective):
             encoded = self._encode(model, self._arranged(batch))
         is_tuple = isinstance(encoded, tuple | list)
         if not (is_tuple and all(map(torch.is_tensor, encoded))):
-            kinds = (
-                tuple(type(each).__name__ for each in encoded)
-                if is_tuple
-                else type(encoded).__name__
-            )
+            kinds = tuple(type(t).__name__ for t in encoded) if is_tuple else type(encoded).__name__
             raise ConfigError(f"encode must return a tuple of tensors, not {kinds}.")
-        return tuple(t.float() if t.dtype in (torch.half, torch.bfloat16) else t for t in encoded)
+        return tuple(map(in_full_precision, encoded))
 
     def result(self, batch: "GlobalBatch") -> BatchResult:
-        returned = as_dict("global_loss", self.loss.function(*batch.tensors))
-        result = result_of("global_loss", returned, batch.samples)
-        return BatchResult(
-            *result[:3], returned.get("output"), returned.get("target"), result.counted
-        )
+        returned = self._as_dict(self.loss.function(*batch.tensors))
+        result = self._result_of(returned, batch.samples)
+        return result._replace(output=returned.get("output"), target=returned.get("target"))
 
 
 class GlobalBatch:
@@ -143,23 +136,14 @@ def _check_shapes(passes: list[tuple[int, list[torch.Size]]]) -> None:
 class Gradient:
     """A global batch's loss, differentiated by the encodings and by the loss's own parameters."""
 
-    def __init__(
-        self,
-        objective: GlobalObjective,
-        of_loss: Iterable[nn.Parameter],
-        encoded: list[Encoded],
-        sizes: list[int],
-    ) -> None:
-        self._batch = batch = GlobalBatch(encoded, sizes, objective.group)
-        self._of_loss = list(of_loss)
+    def __init__(self, objective: GlobalObjective, of_loss: Parameters, batch: GlobalBatch) -> None:
+        self._batch, self._of_loss = batch, of_loss
         leaves = [tensor.requires_grad_() for tensor in batch.tensors if tensor.is_floating_point()]
         self.result = objective.result(batch)
         self.counts = bool(batch.samples and self.result.counted)
         if not self.result.loss.requires_grad or self.result.loss.numel() != 1:
             raise ConfigError("global_loss must return one mean, which depends on its tensors.")
-        self._gradients = torch.autograd.grad(
-            self.result.loss, leaves + self._of_loss, allow_unused=True
-        )
+        self._gradients = torch.autograd.grad(self.result.loss, leaves + of_loss, allow_unused=True)
 
     def through(self, number: int, encoded: Encoded) -> BatchResult:
         """Return a sum whose gradient is what a pass adds to the loss's. Its count is 1, or 0."""
@@ -178,17 +162,16 @@ class GlobalLearner(Learner):
 
     objective: GlobalObjective
 
-    def _accumulate(
-        self, step: int, micro_batches: list[Any], info: BatchInfo
-    ) -> list[BatchResult]:
-        group, objective, sizes = self._group, self.objective, info.micro_batch_members
-        batches = list(map(self._options.batch_transform, micro_batches))
-        seed = functools.partial(seed_step, self._options.seed, step, device=group.device)
+    def _accumulate(self, step: int, batches: list[Any], info: BatchInfo) -> list[BatchResult]:
+        group, objective, sizes = self.group, self.objective, info.micro_batch_members
+        batches = list(map(self.batch_transform, batches))
+        seed = functools.partial(seed_step, self.seed, step, device=group.device)
         found: list[Gradient] = []
 
         def differentiate(encoded: list[Encoded]) -> None:
             seed(rank=0, part=_LOSS)
-            found.append(Gradient(objective, self._of_loss.values(), encoded, sizes))
+            batch = GlobalBatch(encoded, sizes, group)
+            found.append(Gradient(objective, list(self._of_loss.values()), batch))
 
         def compute(model: nn.Module, batch: Any, number: int) -> BatchResult:
             encoded = objective.encode(model, batch)
@@ -198,12 +181,12 @@ class GlobalLearner(Learner):
 
         if len(batches) > 1:
             seed(rank=group.rank, part=_ENCODING)
-            with torch.no_grad(), buffers_kept(self.model), self._strategy.gathered():
+            with torch.no_grad(), buffers_kept(self.model), self.strategy.gathered():
                 encoded = list(map(self._encoded, batches, info.micro_batch_samples))
             differentiate(encoded)
         seed(rank=group.rank, part=_ENCODING)
         for i, samples in enumerate(info.micro_batch_samples):
-            with self._strategy.syncing(i == len(batches) - 1), self._guards(samples):
+            with self.strategy.syncing(i == len(batches) - 1), self._guards(samples):
                 result = self._forward(compute, batches[i], i)
                 self._backward(result.loss, result.counted, divisor=1)
         return [found[0].result] if group.is_first and found[0].counts else []

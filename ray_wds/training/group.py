@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import logging
 import pickle
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
@@ -9,8 +10,11 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
+from ray_wds.base.errors import tidy
 from ray_wds.loader.options import rank_in_job
 from ray_wds.training.errors import USER_ERRORS
+
+log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 Name = TypeVar("Name", str, int)
@@ -32,6 +36,11 @@ class Group:
         if self.size == 1:
             return f"{where} with 1 rank"
         return f"{where} with {self.size} ranks over {dist.get_backend()}"
+
+    def say(self, message: str, level: int = logging.INFO) -> None:
+        """Log something that all ranks know, once."""
+        if self.is_first:
+            log.log(level, "%s", tidy(message))
 
     def add_up(self, tensor: torch.Tensor) -> torch.Tensor:
         """Sum a tensor over the ranks, in place, without waiting for the device."""

@@ -6,7 +6,6 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
-from ray_wds.base.errors import printable
 from ray_wds.base.progress import TRAINING, Status, tell
 from ray_wds.trackers import RunInfo, Trackers
 from ray_wds.training.checkpointer import Checkpointer
@@ -29,7 +28,7 @@ class Journal:
     def __init__(
         self, config: TrainConfig, host: Host, checkpointer: Checkpointer, group: Group
     ) -> None:
-        self._config, self._host, self._is_first = config, host, group.is_first
+        self._config, self._host, self._group = config, host, group
         self._folder, self._to_upload = checkpointer.folder, f"{checkpointer.scratch}/logs"
         self._uploaded: dict[Path, tuple[int, int]] = {}
         self._trackers = Trackers()
@@ -41,7 +40,7 @@ class Journal:
         above = self._folder.parent.path if self._folder.is_local else None
         try:
             with self._trackers:
-                if self._is_first and config.trackers:
+                if self._group.is_first and config.trackers:
                     run = RunInfo(
                         name=host.name,
                         id=host.run_id or progress.run_id,
@@ -57,7 +56,7 @@ class Journal:
     def record(self, metrics: Metrics, say: bool) -> None:
         self._trackers.log(metrics)
         if say:
-            self._say(
+            self._group.say(
                 f"epoch {metrics['epoch']}  step {metrics['step']:,}  "
                 + "".join(f"{score}  " for score in shown_scores(metrics))
                 + f"{metrics['samples_per_s']:,.0f} samples/s"
@@ -75,31 +74,23 @@ class Journal:
 
     def tell_progress(self, share: float, epoch: int, detail: str) -> None:
         """For a progress bar. `epoch` counts from 0."""
-        if self._is_first:
+        if self._group.is_first:
             epochs = self._config.epochs or (None if self._config.max_steps else 1)
-            where = (
-                f"epoch {min(epoch + 1, epochs)} of {epochs}" if epochs else f"epoch {epoch + 1}"
-            )
-            tell(Status(TRAINING, min(1.0, share), f"{where}, {detail}"))
+            number = f"{min(epoch + 1, epochs)} of {epochs}" if epochs else epoch + 1
+            tell(Status(TRAINING, min(1.0, share), f"epoch {number}, {detail}"))
 
     def say_already_finished(self, progress: RunProgress, best: Best) -> None:
-        self._say(f"This run has already finished, at step {progress.step:,}.")
+        self._group.say(f"This run has already finished, at step {progress.step:,}.")
         self.say_ending(progress, best)
 
     def say_ending(self, progress: RunProgress, best: Best) -> None:
+        say = self._group.say
         if progress.was_stopped:
-            self._say(f"A callback stopped the run at step {progress.step:,}.")
+            say(f"A callback stopped the run at step {progress.step:,}.")
         elif best.is_out_of_patience:
-            self._say(
-                f"Stopping early: {best.metric} has not improved in {best.waited} validations."
-            )
+            say(f"Stopping early: {best.metric} has not improved in {best.waited} validations.")
         if best.step is not None:
-            end = "lowest" if best.mode == "min" else "highest"
-            self._say(f"The {end} {best.metric} was {best.value:.4f}, at step {best.step:,}.")
-
-    def _say(self, message: str) -> None:
-        if self._is_first:
-            log.info("%s", printable(message))
+            say(f"The {best.end} {best.metric} was {best.value:.4f}, at step {best.step:,}.")
 
     def _local_folder(self) -> str:
         local = self._folder.path if self._folder.is_local else self._to_upload

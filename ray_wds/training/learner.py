@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import InitVar, dataclass
 from typing import Any
 
 import torch
@@ -12,7 +12,7 @@ from ray_wds.base.seeding import seed_step
 from ray_wds.loader.loader import BatchInfo
 from ray_wds.training.group import Group
 from ray_wds.training.modes import buffers_kept, gradients_dropped, lone_samples_allowed
-from ray_wds.training.objective import BatchResult, Count, Objective
+from ray_wds.training.objective import BatchResult, Context, Count, Objective
 from ray_wds.training.optimizers import LossScaler, Optimizer
 from ray_wds.training.sharding import local
 from ray_wds.training.strategy import Strategy
@@ -36,47 +36,37 @@ class Pass(nn.Module):
         return result.loss
 
 
-@dataclass(frozen=True, kw_only=True)
-class StepOptions:
-    """The config's keys that a step reads."""
-
-    seed: int
-    batch_transform: Callable[[Any], Any]
-    clip_grad: float | None
-    find_unused_parameters: bool
-    sizes_vary: bool  # whether a rank's samples may not be as planned: as with skips or groups
-
-
+@dataclass(kw_only=True, eq=False)
 class Learner:
     """A model with what trains it. Every rank makes one together, each with an example batch."""
 
-    def __init__(
-        self,
-        model: nn.Module,
-        objective: Objective,
-        optimizer: Optimizer,
-        scaler: LossScaler,
-        strategy: Strategy,
-        group: Group,
-        options: StepOptions,
-        example: Any,
-    ) -> None:
-        self.model, self.objective = model, objective
-        self.optimizer, self.scaler = optimizer, scaler
-        self._strategy, self._group, self._options = strategy, group, options
+    model: nn.Module
+    objective: Objective
+    optimizer: Optimizer
+    scaler: LossScaler
+    strategy: Strategy
+    group: Group
+    seed: int
+    batch_transform: Callable[[Any], Any]
+    clip_grad: float | None
+    sizes_vary: bool  # whether a rank's samples may not be as planned: as with skips or groups
+    example: InitVar[Any]
+
+    def __post_init__(self, example: Any) -> None:
+        model, objective, strategy = self.model, self.objective, self.strategy
         self._pass = Pass(model, objective)
         self._of_loss = objective.loss.trained_parameters(model)
         self._parameters = [*model.parameters(), *self._of_loss.values()]
-        stepped = {p for each in optimizer.inner.param_groups for p in each["params"]}
+        stepped = {p for each in self.optimizer.inner.param_groups for p in each["params"]}
         named = model.named_parameters()
         self._frozen = {n: p for n, p in named if not p.requires_grad and p not in stepped}
         trained = set(self._parameters)
         of_teacher = [p for p in objective.loss.module.parameters() if p not in trained]
         self._with_gradients = self._parameters + of_teacher
-        ignored = objective.loss.constant_names() + self._unused_by_loss(example)
+        ignored = sorted(objective.loss.constants) + self._unused_by_loss(example)
         self._wrapped = strategy.wrap(self._pass, [f"loss.{name}" for name in ignored])
         self._receivers = self._parameters + strategy.gathered_parameters
-        if group.size > 1:
+        if self.group.size > 1:
             # DDP regroups its buckets after the first backward pass, which changes the rounding.
             # With that pass thrown away, a resumed run rounds as an unbroken one does.
             with self._guards(samples=0):
@@ -85,7 +75,7 @@ class Learner:
 
     def learn(self, step: int, micro_batches: list[Any], info: BatchInfo) -> list[BatchResult]:
         """Learn from this rank's part of a global batch, and return the results that count."""
-        seed_step(self._options.seed, step, self._group.rank, self._group.device)
+        seed_step(self.seed, step, self.group.rank, self.group.device)
         results = self._accumulate(step, micro_batches, info)
         self._update()
         return results
@@ -101,23 +91,20 @@ class Learner:
         own = (p.float() if p.itemsize == 1 else p for p in map(local, floats) if p.numel())
         extremes = [x for p in own for x in (p.abs() if p.is_complex() else p).aminmax()]
         is_finite = not extremes or bool(torch.stack([x.isfinite() for x in extremes]).all())
-        return not self._group.maxima([not is_finite])[0]
+        return not self.group.maxima([not is_finite])[0]
 
-    def _accumulate(
-        self, step: int, micro_batches: list[Any], info: BatchInfo
-    ) -> list[BatchResult]:
+    def _accumulate(self, step: int, batches: list[Any], info: BatchInfo) -> list[BatchResult]:
         """Find the gradient of the loss summed over the global batch and divided by its count.
 
         Where that count is known only afterwards, the backward passes divide by an estimate, which
         keeps fp16 in range, and the gradients are then corrected.
         """
-        options, passes = self._options, len(micro_batches)
-        results = []
+        passes, results = len(batches), []
         divisor: Count = info.global_samples
         for i, samples in enumerate(info.micro_batch_samples):
-            batch = options.batch_transform(micro_batches[i])
-            is_known = not options.sizes_vary and self.objective.counts_samples(batch)
-            with self._strategy.syncing(i == passes - 1), self._guards(samples):
+            batch = self.batch_transform(batches[i])
+            is_known = not self.sizes_vary and self.objective.counts_samples(batch)
+            with self.strategy.syncing(i == passes - 1), self._guards(samples):
                 result = self._forward(self.objective, batch, max(info.micro_batch_members[i], 1))
                 counted = result.counted if samples else 0
                 if i == 0 and not is_known:
@@ -137,7 +124,7 @@ class Learner:
 
     def _backward(self, loss: torch.Tensor, counted: Count, divisor: Count) -> None:
         """A batch in which nothing counts must run too, or the other ranks would wait for it."""
-        weight = counted * self._group.size / divisor  # the ranks' gradients are averaged
+        weight = counted * self.group.size / divisor  # the ranks' gradients are averaged
         if not isinstance(weight, torch.Tensor) and weight == 1:
             self.scaler.scale(loss).backward()
             return
@@ -150,38 +137,38 @@ class Learner:
         _foreach_mul_(gradients, torch.where(total > 0, divisor / total, 1).float())
 
     def _over_ranks(self, counted: Count) -> torch.Tensor:
-        zero = torch.zeros((), dtype=torch.float64, device=self._group.device)
-        return self._group.add_up(zero + counted)
+        zero = torch.zeros((), dtype=torch.float64, device=self.group.device)
+        return self.group.add_up(zero + counted)
 
     def _update(self) -> None:
         optimizer = self.optimizer.inner
-        with self._strategy.updating():
-            if self._options.clip_grad:
+        with self.strategy.updating():
+            if self.clip_grad:
                 self.scaler.unscale_(optimizer)
-                self._strategy.clip(self._parameters, self._options.clip_grad)
+                self.strategy.clip(self._parameters, self.clip_grad)
             self.scaler.step(optimizer)
         self.scaler.update()
         for parameter in self._with_gradients:
             parameter.grad = None
 
-    def _guards(self, samples: int) -> contextlib.AbstractContextManager[Any]:
+    def _guards(self, samples: int) -> Context:
         return _AS_IS if samples > 1 else self._guarded(is_stand_in=samples == 0)
 
     @contextlib.contextmanager
     def _guarded(self, is_stand_in: bool) -> Iterator[None]:
         buffers = buffers_kept(self._pass) if is_stand_in else _AS_IS
-        with lone_samples_allowed(self._pass, self._group.size), buffers:
+        with lone_samples_allowed(self._pass, self.group.size), buffers:
             yield
 
     def _unused_by_loss(self, example: Any) -> list[str]:
         """Name the loss's parameters that get no gradient, like a teacher's under `no_grad`."""
-        if self._group.size == 1 or not self._of_loss or self._options.find_unused_parameters:
+        if self.group.size == 1 or not self._of_loss or self.strategy.finds_unused:
             return []
-        with self._guards(samples=0), self._strategy.gathered():
+        with self._guards(samples=0), self.strategy.gathered():
             loss = self.objective(self.model, example, 1).loss
             gradients = torch.autograd.grad(loss, list(self._of_loss.values()), allow_unused=True)
         pairs = zip(self._of_loss, gradients, strict=True)
-        used = self._group.sum_by_name({name: float(each is not None) for name, each in pairs})
+        used = self.group.sum_by_name({name: float(each is not None) for name, each in pairs})
         return [name for name, ranks in used.items() if not ranks]
 
 

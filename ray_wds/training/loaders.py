@@ -24,25 +24,14 @@ _LONGEST_DESCRIPTION = 300
 
 # The config's keys that are passed on under their own names.
 _OF_SOURCES = ("cache_dir", "cache_size", "counts", "timeout_s", "retries", "cache_key")
-_OF_LOADERS = (
-    "seed",
-    "on_error",
-    "max_skip_share",
-    "stall_timeout_s",
-    "block_size",
-    "fetch_memory",
-)
+_OF_LOADERS = ("on_error", "max_skip_share", "stall_timeout_s", "block_size", "fetch_memory")
 _OF_TRAINING = ("shuffle", "shuffle_window", "streams", "drop_last", "resampled", "steps_per_epoch")
 
 
 def batch_keys(config: TrainConfig) -> list[int | None]:
     """Return the keys that decide the global batch, to tell whether a config changed it."""
-    per_rank = not config.global_batch_size
-    return [
-        config.global_batch_size,
-        config.batch_size,
-        config.grad_accum_steps if per_rank else None,
-    ]
+    passes = None if config.global_batch_size else config.grad_accum_steps
+    return [config.global_batch_size, config.batch_size, passes]
 
 
 def first_global_batch(config: TrainConfig, world_size: int) -> int:
@@ -61,10 +50,9 @@ def source_for(config: TrainConfig, train: bool, beside: DataSource | None = Non
         source = source.with_one_per_step()
     source = source.in_session_of(source if beside is None else beside)
     given = _given(config, _OF_SOURCES)
-    if config.counts and not (
-        is_from_training or same_shards(config.val_shards, config.train_shards)
-    ):
-        given.pop("counts", None)  # A file of counts describes the training shards alone.
+    counts_may_differ = config.counts and not is_from_training
+    if counts_may_differ and not same_shards(config.val_shards, config.train_shards):
+        del given["counts"]  # A file of counts describes the training shards alone.
     source = source.with_options(**given) if given else source
     if is_from_training:
         source = _selected(source, "train_select", config.train_select)
@@ -97,13 +85,6 @@ def _selected(source: DataSource, key: str, where: Any) -> DataSource:
     return source.select(resolve(key, where) if is_name(where) else where)
 
 
-def largest_pass(config: TrainConfig, world_size: int) -> int:
-    """Return the samples that the user allows one forward pass, whatever the steps' sizes."""
-    if config.global_batch_size:
-        return math.ceil(config.global_batch_size / (world_size * config.grad_accum_steps))
-    return config.batch_size or DEFAULT_BATCH_SIZE
-
-
 def step_sizes(
     config: TrainConfig, source: DataSource, global_batch: int, world_size: int
 ) -> dict[str, Any]:
@@ -116,7 +97,9 @@ def step_sizes(
                 "others. It also caps the steps of those that have one."
             )
         return {}
-    return {"global_batch_size": global_batch, "max_micro_batch": largest_pass(config, world_size)}
+    # The samples that the user allows one forward pass, whatever the steps' sizes.
+    largest = first_global_batch(config, world_size) / (world_size * config.grad_accum_steps)
+    return {"global_batch_size": global_batch, "max_micro_batch": math.ceil(largest)}
 
 
 def train_loader(config: TrainConfig, group: Group, global_batch: int, transform: Any) -> Loader:
@@ -146,10 +129,8 @@ def val_loader(
     if len(source) == 0:
         raise ConfigError(f"val_shards holds no samples: {source}.")
     shares_collate = config.val_collate_fn is None and config.collate_fn is not None
-    if (
-        shares_collate
-        and source.shard_list.is_grouped != as_source(config.train_shards).shard_list.is_grouped
-    ):
+    is_grouped = source.shard_list.is_grouped
+    if shares_collate and is_grouped != as_source(config.train_shards).shard_list.is_grouped:
         raise ConfigError(
             "Only one of train_shards and val_shards gives groups, but both use collate_fn. "
             "Group both, or give val_collate_fn."
@@ -163,7 +144,7 @@ def val_loader(
     options = _shared_options(config, group, train=False) | sizes | options
     options["rank"] %= ranks
     must_not_mix = shares_collate and takes_pairs(config) and "with_keys" not in options
-    if must_not_mix and not source.shard_list.is_grouped:
+    if must_not_mix and not is_grouped:
         options["collate_fn"] = functools.partial(unmixed, options["collate_fn"])
     options["decoded_cache"] = decoded_cache_for(config, options["transform"])
     new = functools.partial(Loader, source, world_size=ranks, micro_batches=passes, **options)
@@ -213,4 +194,5 @@ def _shared_options(config: TrainConfig, group: Group, train: bool) -> dict[str,
         "num_workers": config.loader_workers or 0,
         "device": None if group.device.type == "cpu" else group.device,
         "rank": group.rank,
+        "seed": config.seed,
     }

@@ -3,7 +3,7 @@
 import functools
 import inspect
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -11,6 +11,7 @@ from torch import nn
 from torch.nn import functional
 
 from ray_wds.base.errors import ConfigError
+from ray_wds.training.config_keys import Keywords
 from ray_wds.training.named import checked_keywords, named_parameters, resolve, with_keywords
 from ray_wds.training.weights import Weights, bare_name
 
@@ -44,15 +45,13 @@ class Loss:
     Attributes:
         module: What holds its parameters and buffers. It is empty for a plain function.
         cross_entropy: Set if the loss is torch's mean over class targets.
+        constants: The parameters and buffers that are neither trained, synchronised nor saved.
     """
 
-    def __init__(
-        self, key: str, named: Any, keywords: Mapping[str, Any] | None, device: torch.device
-    ) -> None:
+    def __init__(self, key: str, named: Any, keywords: Keywords, device: torch.device) -> None:
+        self.key = key
         function: Any = functional.cross_entropy if named is None else resolve(key, named)
-        keywords = {
-            name: _on_device(name, value, device) for name, value in (keywords or {}).items()
-        }
+        keywords = {name: _on_device(name, each, device) for name, each in keywords.items()}
         if keywords.get("reduction", "mean") != "mean":
             raise ConfigError("loss_args cannot change the reduction: the loop needs a mean.")
         if inspect.isclass(function):
@@ -64,30 +63,21 @@ class Loss:
         bare = getattr(self.function, "func", self.function)
         self.is_torchs = str(getattr(bare, "__module__", "")).startswith("torch.nn.")
         self.ignored_label = (self.cross_entropy or _PLAIN).ignore_index
-        self._left_alone = set(self._constant_names())
+        self.constants = set(self._constant_names())
 
     def trained_parameters(self, model: nn.Module) -> dict[str, nn.Parameter]:
         """Return those that want gradients, and are neither the model's nor a teacher's."""
         of_model = set(model.parameters())
-        return {
-            name: parameter
-            for name, parameter in self.module.named_parameters()
-            if parameter.requires_grad
-            and name not in self._left_alone
-            and parameter not in of_model
-        }
-
-    def constant_names(self) -> list[str]:
-        """Return the parameters and buffers that are neither trained, synchronised nor saved."""
-        return sorted(self._left_alone)
+        own = {name: p for name, p in self.module.named_parameters() if p not in of_model}
+        return {n: p for n, p in own.items() if p.requires_grad and n not in self.constants}
 
     def buffers(self) -> list[torch.Tensor]:
         named = self.module.named_buffers()
-        return [buffer for name, buffer in named if name not in self._left_alone]
+        return [buffer for name, buffer in named if name not in self.constants]
 
     def state_dict(self) -> dict[str, Any]:
         state = Weights(self.module).state_dict()
-        constant = set(map(bare_name, self._left_alone))
+        constant = set(map(bare_name, self.constants))
         return {name: value for name, value in state.items() if name not in constant}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:

@@ -4,7 +4,7 @@ import contextlib
 import copy
 import importlib
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -84,75 +84,44 @@ def is_published(model: Any) -> bool:
     return is_name and (":" not in model or model.startswith((TIMM, HUGGING_FACE)))
 
 
+@dataclass
 class ModelRecipe:
-    """A model's factory with its keywords, checked as far as that goes without building it."""
+    """A model's name or factory, checked as far as that goes without building it.
 
-    def __init__(
-        self,
-        model: Any,
-        num_classes: int,
-        pretrained: bool,
-        keywords: Mapping[str, Any] | None,
-        image_size: int | Sequence[int] | None,
-    ) -> None:
-        if isinstance(model, nn.Module):
+    A published model's last layer starts fresh if it has other classes than the weights. With
+    `num_classes=None` in `model_args`, it has theirs.
+    """
+
+    name: Any
+    num_classes: int
+    pretrained: bool
+    model_args: Mapping[str, Any] | None
+    image_size: int | Sequence[int] | None
+
+    def __post_init__(self) -> None:
+        name = self.name
+        if isinstance(name, nn.Module):
             raise ConfigError("model must be a factory, not a module: lambda num_classes: Net().")
-        self._published = None
-        if is_published(model):
-            keywords = {"num_classes": num_classes, **(keywords or {})}
-            self._published = Published(model, keywords, pretrained, image_size)
-            self._published.check(_BUILT_IN)
+        if is_published(name):
+            self.keywords = {"num_classes": self.num_classes, **(self.model_args or {})}
+            _check_published(name)
             return
-        self._factory = _BUILT_IN[model] if model in list(_BUILT_IN) else resolve("model", model)
-        self._keywords = checked_keywords("model_args", self._factory, keywords)
+        self._factory = _BUILT_IN[name] if name in list(_BUILT_IN) else resolve("model", name)
+        self.keywords = checked_keywords("model_args", self._factory, self.model_args)
         if takes(self._factory, "num_classes"):
-            self._keywords.setdefault("num_classes", num_classes)
-        if pretrained and not takes(self._factory, "pretrained"):
-            raise ConfigError(
-                "pretrained needs a published model, or a factory that takes it. "
-                "For weights in a file, use init_from."
-            )
-        if pretrained:
-            self._keywords["pretrained"] = True
+            self.keywords.setdefault("num_classes", self.num_classes)
+        if self.pretrained:
+            if not takes(self._factory, "pretrained"):
+                raise ConfigError(
+                    "pretrained needs a published model, or a factory that takes it. "
+                    "For weights in a file, use init_from."
+                )
+            self.keywords["pretrained"] = True
 
     def build(self, fetch_weights: bool, needs_values: bool = True) -> nn.Module:
         """Without `fetch_weights`, a published model is built only to be loaded into."""
-        if self._published:
-            return self._published.build(fetch_weights, needs_values)
-        return self._factory(**self._keywords)
-
-
-@dataclass(frozen=True)
-class Published:
-    """The last layer starts fresh if it has other classes than the weights.
-
-    Attributes:
-        keywords: `model_args` and `num_classes`, which is None for the weights' own.
-    """
-
-    name: str
-    keywords: dict[str, Any]
-    pretrained: bool
-    image_size: int | Sequence[int] | None
-
-    def check(self, other_names: Iterable[str]) -> None:
-        """Refuse a name that its library does not have, as far as that shows without the hub."""
-        if self.name.startswith(HUGGING_FACE):
-            _import("transformers")
-        elif self.name.startswith(TIMM):
-            timm, bare = _import("timm"), self.name.removeprefix(TIMM)
-            if ":" not in bare and not timm.is_model(bare):  # as in local-dir:FOLDER
-                raise unknown("timm model", bare, timm.list_models())
-        else:
-            from torchvision import models
-
-            names = models.list_models(module=models) + models.list_models(module=models.video)
-            if "/" in self.name:
-                raise ConfigError(f"For a model of transformers, write hf/{self.name}.")
-            if self.name not in names:
-                raise unknown("model", self.name, [*names, *other_names])
-
-    def build(self, fetch_weights: bool, needs_values: bool) -> nn.Module:
+        if not is_published(self.name):
+            return self._factory(**self.keywords)
         fetch = self.pretrained and fetch_weights
         if self.name.startswith(HUGGING_FACE):
             with contextlib.nullcontext() if needs_values else torch.device("meta"):
@@ -181,9 +150,7 @@ class Published:
         name, keywords = self.name, dict(self.keywords)
         keywords["num_classes"] = keywords["num_classes"] or 1000
         fixed = {"aux_logits": False} if name in _WITH_AUXILIARY else {}
-        fresh: dict[str, Any] = (
-            {"init_weights": True, "transform_input": self.pretrained} if fixed else {}
-        )
+        fresh: Any = {"init_weights": True, "transform_input": self.pretrained} if fixed else {}
         if self.image_size and name.startswith("vit_"):
             fresh["image_size"] = self._sides()[0]
         model = models.get_model(name, **fixed | fresh | keywords)
@@ -243,6 +210,24 @@ class Published:
     def _sides(self) -> Sequence[int]:
         size: Any = self.image_size
         return (size, size) if isinstance(size, int) else size
+
+
+def _check_published(name: str) -> None:
+    """Refuse a name that its library does not have, as far as that shows without the hub."""
+    if name.startswith(HUGGING_FACE):
+        _import("transformers")
+    elif name.startswith(TIMM):
+        timm, bare = _import("timm"), name.removeprefix(TIMM)
+        if ":" not in bare and not timm.is_model(bare):  # as in local-dir:FOLDER
+            raise unknown("timm model", bare, timm.list_models())
+    elif "/" in name:
+        raise ConfigError(f"For a model of transformers, write hf/{name}.")
+    else:
+        from torchvision import models
+
+        names = models.list_models(module=models) + models.list_models(module=models.video)
+        if name not in names:
+            raise unknown("model", name, [*names, *_BUILT_IN])
 
 
 def _class_for(transformers: Any, config: Any, architecture: str | None, wants_head: bool) -> Any:

@@ -15,8 +15,9 @@ from ray_wds.base.tensors import Clips, map_tensors, tensors_in
 from ray_wds.training.losses import Loss, TokenCounter
 
 Count = float | torch.Tensor  # a tensor is float64, and stays on its device
+Context = contextlib.AbstractContextManager[Any]
+Keys = list[tuple[str, str]]  # each sample's key and shard
 
-_AUTOCAST_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 _TOP = 5
 _NOT_MEANS = ("loss", "count", "output", "target")  # in what `compute_loss` returns
 
@@ -34,7 +35,7 @@ class BatchResult(NamedTuple):
     loss: torch.Tensor  # a mean
     counted: Count  # what the loss is the mean over
     sums: dict[str, Sum]
-    # Only `Objective.eval_step` gives these, for the user's metrics and for predictions.
+    # These are for the user's metrics and for predictions.
     output: Any = None
     target: Any = None
     targets: Count = 0  # `counted`, without class weights
@@ -46,47 +47,35 @@ class MicroBatch(NamedTuple):
 
     batch: Any
     samples: int  # 0 for a stand-in
-    keys: list[tuple[str, str]]  # each sample's key and shard, if the loader is `with_keys`
+    keys: Keys  # if the loader is `with_keys`
 
 
 class Objective(ABC):
     """Runs a model on a batch, and computes its loss and metrics."""
 
-    def __init__(
-        self,
-        loss: Loss,
-        device: torch.device,
-        *,
-        amp: str | None,
-        channels_last: bool,
-        is_sharded: bool = False,
-    ) -> None:
-        self.loss = loss
-        self._channels_last = channels_last
-        self._autocast: contextlib.AbstractContextManager[Any] = contextlib.nullcontext()
-        if amp:  # Its cache would hold a copy of every block that has run.
-            kind = _AUTOCAST_TYPES[amp]
-            self._autocast = torch.autocast(device.type, kind, cache_enabled=not is_sharded)
+    validates_more = False  # whether `eval_step` also gives metrics that training does without
+
+    def __init__(self, loss: Loss, autocast: Context, channels_last: bool) -> None:
+        self.loss, self._autocast, self._channels_last = loss, autocast, channels_last
 
     @abstractmethod
     def __call__(self, model: nn.Module, batch: Any, samples: int) -> BatchResult:
         """Run a training batch that holds this many samples."""
 
-    def eval_step(
-        self, model: nn.Module, batch: Any, samples: int, with_output: bool
-    ) -> BatchResult:
-        """Run a batch for validation, which may cost more."""
+    def eval_step(self, model: nn.Module, batch: Any, samples: int) -> BatchResult:
+        """Run a batch for validation, and keep its output and target."""
         return self(model, batch, samples)
 
     def eval_steps(
         self, model: nn.Module, passes: list[MicroBatch], with_output: bool, in_step: bool
     ) -> Iterator[tuple[BatchResult, int]]:
         """Yield a step's results with their samples. Stand-ins run only to stay `in_step`."""
+        run = self.eval_step if with_output or self.validates_more else self
         for batch, samples, _ in passes:
             if samples:
-                yield self.eval_step(model, batch, samples, with_output), samples
+                yield run(model, batch, samples), samples
             elif in_step:
-                self.eval_step(model, batch, 1, with_output=False)
+                self(model, batch, 1)
 
     def counts_samples(self, batch: Any) -> bool:
         """Tell whether the count is sure to be the samples. All ranks give the same answer."""
@@ -96,32 +85,38 @@ class Objective(ABC):
         """Run the model once, so that its lazy layers take their sizes."""
         self(model, batch, 1)
 
-    def forward(self, model: Callable[[Any], Any], inputs: Any) -> Any:
-        if isinstance(inputs, Clips):
-            return _mean_of([logits_in(self.forward(model, clip)) for clip in inputs])
-        with self._autocast:
-            return model(self._arranged(inputs))
-
     def _arranged(self, inputs: Any) -> Any:
         return map_tensors(_as_channels_last, inputs) if self._channels_last else inputs
 
+    def _as_dict(self, returned: Any) -> Mapping[str, Any]:
+        """Read what the user's function has returned: a loss, or a dict with one."""
+        if not isinstance(returned, Mapping):
+            return {"loss": returned}
+        if "loss" not in returned:
+            raise ConfigError(f"{self.loss.key} returned {list(returned)}, without a 'loss'.")
+        return returned
+
+    def _result_of(self, returned: Mapping[str, Any], samples: int) -> BatchResult:
+        key = self.loss.key
+        count = float(_scalar(key, "count", returned.get("count", samples)))  # waits for the device
+        if not 0 <= count < math.inf:
+            raise ConfigError(f"{key} returned a count of {count}. It must be 0 or more.")
+        means = {name: value for name, value in returned.items() if name not in _NOT_MEANS}
+        sums = {name: Sum(_scalar(key, name, mean) * count, count) for name, mean in means.items()}
+        return BatchResult(returned["loss"], count, sums, targets=count)
+
 
 class PairObjective(Objective):
-    """The objective for batches of (input, target): `loss(model(input), target)`.
+    """The objective for batches of (input, target): `loss(model(input), target)`."""
 
-    Attributes:
-        labels_are_checked: Whether a label per sample is known to be a class's number.
-    """
-
-    labels_are_checked = False
+    validates_more = True
+    labels_are_checked = False  # whether a label per sample is known to be a class's number
 
     def __call__(self, model: nn.Module, batch: Any, samples: int) -> BatchResult:
         inputs, target = split_pair(batch)
         return self.loss_and_metrics(self.forward(model, inputs), target, samples, top=False)
 
-    def eval_step(
-        self, model: nn.Module, batch: Any, samples: int, with_output: bool
-    ) -> BatchResult:
+    def eval_step(self, model: nn.Module, batch: Any, samples: int) -> BatchResult:
         inputs, target = split_pair(batch)
         return self.loss_and_metrics(self.forward(model, inputs), target, samples, top=True)
 
@@ -133,6 +128,12 @@ class PairObjective(Objective):
         if settings is None:
             return True
         return settings.weight is None and self._are_plain_labels(split_pair(batch)[1])
+
+    def forward(self, model: Callable[[Any], Any], inputs: Any) -> Any:
+        if isinstance(inputs, Clips):
+            return _mean_of([logits_in(self.forward(model, clip)) for clip in inputs])
+        with self._autocast:
+            return model(self._arranged(inputs))
 
     def loss_and_metrics(self, output: Any, target: Any, samples: int, top: bool) -> BatchResult:
         """`top` adds what only validation needs."""
@@ -177,16 +178,12 @@ class OwnObjective(Objective):
     _tokens: TokenCounter | None = None
 
     def __call__(self, model: nn.Module, batch: Any, samples: int) -> BatchResult:
-        return result_of("compute_loss", self._compute(model, batch), samples)
+        return self._result_of(self._compute(model, batch), samples)
 
-    def eval_step(
-        self, model: nn.Module, batch: Any, samples: int, with_output: bool
-    ) -> BatchResult:
-        if not with_output:
-            return self(model, batch, samples)
+    def eval_step(self, model: nn.Module, batch: Any, samples: int) -> BatchResult:
         with _calls_of(model) as calls:
             returned = self._compute(model, batch)
-        result = result_of("compute_loss", returned, samples)
+        result = self._result_of(returned, samples)
         *inputs, own = calls[-1][1:] if calls else [None]
         output = logits_in(returned.get("output", own))
         is_models_own, target = output is logits_in(own), returned.get("target")
@@ -195,7 +192,7 @@ class OwnObjective(Objective):
             pair = output, target
             output, target = map_tensors(lambda t: t[places] if _has(samples, t) else t, pair)
         target = batch[1] if target is None and is_pair(batch) else target
-        return BatchResult(*result[:3], output, target, result.counted, is_models_own)
+        return result._replace(output=output, target=target, is_models_own=is_models_own)
 
     def _compute(self, model: nn.Module, batch: Any) -> dict[str, Any]:
         self._tokens = self._tokens or TokenCounter(model)
@@ -204,7 +201,7 @@ class OwnObjective(Objective):
             returned = self.loss.function(model, self._arranged(batch))
         if self.default_loss is not None and isinstance(returned, dict) and "output" in returned:
             returned = {"loss": self.default_loss, **returned}
-        returned = as_dict("compute_loss", returned)
+        returned = self._as_dict(returned)
         if hasattr(returned, "to_tuple"):  # a Hugging Face model's output, with much else in it
             returned = {"loss": returned["loss"], "output": returned}
         tokens = self._tokens.count(returned["loss"])
@@ -249,22 +246,8 @@ def is_classification(output: Any, target: Any) -> bool:
     )
 
 
-def as_dict(key: str, returned: Any) -> Mapping[str, Any]:
-    """Read what the function of `key` has returned: a loss, or a dict with one."""
-    if not isinstance(returned, Mapping):
-        return {"loss": returned}
-    if "loss" not in returned:
-        raise ConfigError(f"{key} returned {list(returned)}, without a 'loss'.")
-    return returned
-
-
-def result_of(key: str, returned: Mapping[str, Any], samples: int) -> BatchResult:
-    counted = float(_scalar(key, "count", returned.get("count", samples)))  # waits for the device
-    if not 0 <= counted < math.inf:
-        raise ConfigError(f"{key} returned a count of {counted}. It must be 0 or more.")
-    means = {name: value for name, value in returned.items() if name not in _NOT_MEANS}
-    sums = {name: Sum(_scalar(key, name, mean) * counted, counted) for name, mean in means.items()}
-    return BatchResult(returned["loss"], counted, sums)
+def in_full_precision(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.float() if tensor.dtype in (torch.float16, torch.bfloat16) else tensor
 
 
 def _scalar(key: str, name: str, value: Any) -> torch.Tensor | float:

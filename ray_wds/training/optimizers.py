@@ -1,9 +1,8 @@
 """The optimizer and its learning rate. A checkpoint restores its state, but not its settings."""
 
 import functools
-import logging
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from types import SimpleNamespace
@@ -14,17 +13,10 @@ from torch import nn
 
 from ray_wds.base.errors import ConfigError, unknown
 from ray_wds.base.values import as_number
-from ray_wds.training.config_keys import Default
+from ray_wds.training.config_keys import Default, Keywords
 from ray_wds.training.errors import CheckpointError
-from ray_wds.training.named import (
-    checked_keywords,
-    named_parameters,
-    resolve,
-    takes_any_keyword,
-)
+from ray_wds.training.named import checked_keywords, named_parameters, resolve, takes_any_keyword
 from ray_wds.training.sharding import is_sharded, placed_like
-
-log = logging.getLogger(__name__)
 
 _OF_LOSS = "of_loss"  # marks the group of the loss's parameters
 _NEED_A_MODEL = {"layer_decay", "filter_bias_and_bn", "param_group_fn"}
@@ -39,15 +31,13 @@ class OptimizerRecipe:
         keywords: `optimizer_args`, which are passed as they are.
     """
 
-    def __init__(
-        self, optimizer: Any, settings: dict[str, float], keywords: Mapping[str, Any] | None
-    ) -> None:
+    def __init__(self, optimizer: Any, settings: Keywords, keywords: Keywords | None) -> None:
         self._factory = factory = _find_factory(optimizer)
         keywords = checked_keywords("optimizer_args", factory, keywords)
         self._named = named_parameters(factory)
         bound = factory.keywords if isinstance(factory, functools.partial) else {}
         self._keywords: dict[str, Any] = {}
-        self._unused: list[str] = []
+        self.unused: list[str] = []  # the settings that were given, and have no effect
         takes_any = takes_any_keyword(factory)
         for name, value in settings.items():
             is_given = not isinstance(value, Default)
@@ -55,16 +45,12 @@ class OptimizerRecipe:
             if not (name in self._named or through_kwargs):
                 if is_given and name != "momentum":  # which a sweep over optimizers gives to all
                     raise ConfigError(f"The optimizer takes no {name}. Leave that key out.")
-                self._unused += [name] if is_given else []
+                self.unused += [name] if is_given else []
             elif is_given or name not in bound:
                 self._keywords[name] = float(value)
         self._keywords.update(keywords)
         # timm takes a model or parameters, and with parameters it passes over these in silence.
         self._wants_model = not _NEED_A_MODEL.isdisjoint(self._keywords.keys() | bound.keys())
-
-    def warn_of_unused_keys(self) -> None:
-        for name in self._unused:
-            log.warning("The optimizer takes no %s, so that key has no effect.", name)
 
     def build(
         self,
@@ -89,7 +75,7 @@ class OptimizerRecipe:
         elif self._named[:1] == ["model_or_params"] and self._wants_model:
             arguments = [model]
         else:
-            arguments = [grouped(trained, scales, exempt) if scales or exempt else trained]
+            arguments = [_grouped(trained, scales, exempt) if scales or exempt else trained]
         if (scales or exempt) and (not arguments or arguments[0] is model):
             raise ConfigError(
                 "This optimizer takes the model and makes its own groups, so it goes with neither "
@@ -98,7 +84,7 @@ class OptimizerRecipe:
         built = self._factory(*arguments, **keywords)
         taken = {parameter for group in built.param_groups for parameter in group["params"]}
         rest = [parameter for parameter in of_loss if parameter not in taken]
-        for group in grouped(rest, {}, exempt):
+        for group in _grouped(rest, {}, exempt):
             built.add_param_group(group | {_OF_LOSS: True})
         return built
 
@@ -141,7 +127,7 @@ def _means(word: str, name: str, owner: nn.Module) -> bool:
     return fnmatchcase(f".{name}.", f"*.{word}.*")
 
 
-def grouped(
+def _grouped(
     parameters: list[nn.Parameter], scales: dict[nn.Parameter, float], exempt: set[nn.Parameter]
 ) -> list[dict[str, Any]]:
     """Return an optimizer's groups. `lr_scale` is timm's, which the schedule applies."""
@@ -197,10 +183,8 @@ class Optimizer:
         saved_groups, built_groups = list(state["param_groups"]), current["param_groups"]
         if _OF_LOSS not in saved_groups[-1]:  # They start fresh, as their values may.
             saved_groups += [group for group in built_groups if _OF_LOSS in group]
-        theirs, ours = (
-            _outline(state["kind"], saved_groups),
-            _outline(current["kind"], built_groups),
-        )
+        theirs = _outline(state["kind"], saved_groups)
+        ours = _outline(current["kind"], built_groups)
         if theirs != ours:
             raise CheckpointError(
                 f"its optimizer is {theirs}, and the config's is {ours}. "

@@ -14,8 +14,9 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 import torch
 
-from ray_wds.base.errors import ConfigError, printable
+from ray_wds.base.errors import ConfigError
 from ray_wds.training.losses import IGNORED_LABEL
+from ray_wds.training.objective import Keys, in_full_precision
 
 _GROUP_BYTES = 4 << 20  # held in memory, and then written as one row group
 _MOST_TABLES_HELD = 500
@@ -68,7 +69,7 @@ def _is_padded(row: Any, single: Any) -> bool:
     return any(torch.equal(row[tuple(corner)], single) for corner in corners)
 
 
-def rows_of(keys: list[tuple[str, str]], output: Any, labels: Any, is_classifier: bool) -> pa.Table:
+def rows_of(keys: Keys, output: Any, labels: Any, is_classifier: bool) -> pa.Table:
     """Return one row per sample. Of class labels, a negative one means that there is none."""
     columns = {
         name: pa.array([_valid_text(pair[i]) for pair in keys], pa.string())
@@ -99,11 +100,7 @@ def is_text(rows: Any) -> bool:
 
 def _valid_text(text: str) -> str:
     """A name in a tar may hold bytes that are no UTF-8, and Parquet's text may not."""
-    return text if text.isascii() else "".join(map(_valid_character, text))
-
-
-def _valid_character(character: str) -> str:
-    return printable(character) if "\ud800" <= character <= "\udfff" else character
+    return text.encode(errors="backslashreplace").decode()
 
 
 def _column(what: str, value: Any, rows: int) -> pa.Array:
@@ -139,8 +136,7 @@ def _has_rows(value: Any, rows: int) -> bool:
 
 
 def _as_array(tensor: torch.Tensor) -> np.ndarray:
-    is_half = tensor.dtype in (torch.float16, torch.bfloat16)
-    return (tensor.float() if is_half else tensor).cpu().numpy()
+    return in_full_precision(tensor).cpu().numpy()
 
 
 def _as_lists(value: Any) -> Any:

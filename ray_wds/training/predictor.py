@@ -11,7 +11,7 @@ import pyarrow as pa
 import torch
 from torch import nn
 
-from ray_wds.base.errors import ConfigError, tidy
+from ray_wds.base.errors import ConfigError
 from ray_wds.base.progress import Task
 from ray_wds.base.sigterm import Preempted
 from ray_wds.loader.loader import Loader
@@ -25,6 +25,7 @@ from ray_wds.training.losses import IGNORED_LABEL
 from ray_wds.training.named import named_parameters, resolve, takes
 from ray_wds.training.objective import (
     BatchResult,
+    Keys,
     MicroBatch,
     OwnObjective,
     PairObjective,
@@ -34,10 +35,6 @@ from ray_wds.training.objective import (
 from ray_wds.training.predict_rows import Checked, are_class_labels, checked, is_text, rows_of
 from ray_wds.training.trained import Trained, settings_for, without_checkpoint
 from ray_wds.training.validation import Evaluator, Scorer, find_metrics
-
-log = logging.getLogger(__name__)
-
-Keys = list[tuple[str, str]]  # each sample's key and shard
 
 _MODEL_KEYS = ("model", "model_args")
 _NO_LOSS = torch.zeros(())  # stands in where there is only an output
@@ -61,7 +58,7 @@ class Predictor:
         self.config = config = settings.config
         self._lacks_loss, self._takes_groups = settings.lacks_loss, settings.takes_groups
         for notice in settings.notices:
-            self._say(notice, logging.WARNING)
+            group.say(notice, logging.WARNING)
         self._trained = trained = Trained(config, file, ema, group)
         self._origin = trained.file.origin if trained.file else plain(config.model)
         declared = group.from_first(lambda: transforms.declared_normalising(config, trained.model))
@@ -80,11 +77,8 @@ class Predictor:
         """
         config, group, loader = self.config, self._group, self._loader
         total = len(loader.source) if group.is_first else 0
-        which = "averaged weights" if self._trained.part == "ema" else "weights"
-        self._say(
-            f"Predicting with the {which} of {self._origin}, on {group.describe()}. "
-            f"Samples: {total:,}."
-        )
+        weights = f"{self._trained.which} of {self._origin}"
+        group.say(f"Predicting with the {weights}, on {group.describe()}. Samples: {total:,}.")
         task = Task("Predicting", total, "samples", log_every_s=config.log_every_s)
         scorer = Scorer(find_metrics(config.metrics), group)
 
@@ -104,14 +98,13 @@ class Predictor:
             for table in itertools.chain(*group.gather(tables)) if write else ():
                 write(table)  # type: ignore[misc]
 
+        def after_step(*_: int) -> None:
+            task.advance(loader.batch_info.global_samples)
+
         with contextlib.closing(loader):
             model = self._ready_model(loader.peek()[0])
-            evaluator = Evaluator(
-                model=model, objective=self._objective, loader=loader, group=group, seed=config.seed
-            )
-            if not evaluator.run(
-                eval_step, lambda *_: task.advance(loader.batch_info.global_samples)
-            ):
+            evaluator = Evaluator(model, self._objective, loader, group, config.seed)
+            if not evaluator.run(eval_step, after_step):
                 raise Preempted
         scores = scorer.over_ranks("val")
         skipped = 0 if evaluator.is_idle else loader.skipped_samples
@@ -119,7 +112,7 @@ class Predictor:
         if totals["lack_loss"]:
             del scores["val_loss"]
         if not scores["val_samples"]:
-            self._say("There are no metrics: no sample had a label that fits the output.")
+            group.say("There are no metrics: no sample had a label that fits the output.")
             scores = {}
         return scores | ({"skipped_samples": int(totals["skipped"])} if totals["skipped"] else {})
 
@@ -129,13 +122,12 @@ class Predictor:
         """Return the output, the labels, and whether the output is a score for each class."""
         objective, samples, result = self._objective, len(keys), None
         inputs, target = cast(Any, batch if is_pair(batch) else (batch, None))
-        labelled = target >= 0 if self._may_lack_labels(target) else None
-        if labelled is None or bool(labelled.all()):
-            labelled = None
-        else:
+        labelled = None  # which samples are, unless all
+        if self._may_lack_labels(target) and bool((target < 0).any()):
+            labelled = target >= 0
             samples = int(labelled.sum())
         if isinstance(objective, PairObjective):
-            raw = self._forward(model, inputs)
+            raw = objective.forward(self._called_for(model, inputs), inputs)
             output = logits_in(raw)
             is_classifier = self._is_classifier(output, is_models_own=True)
             if are_class_labels(target) and is_classifier:
@@ -149,27 +141,27 @@ class Predictor:
                 result = objective.loss_and_metrics(*scored, samples, top=True)
         else:  # `compute_loss` gives the output, so it gets a label for every sample
             filled = batch if labelled is None else (inputs, target.clamp(min=0))
-            result = objective.eval_step(model, filled, len(keys), with_output=True)
+            result = objective.eval_step(model, filled, len(keys))
             output = result.output
             is_classifier = self._is_classifier(output, result.is_models_own)
             if labelled is None:
                 target = result.target
             elif samples:
                 some = inputs[labelled], target[labelled]
-                result = objective.eval_step(model, some, samples, with_output=True)
+                result = objective.eval_step(model, some, samples)
         if scorer and samples and result is not None:
             self._lacks_loss |= result.loss is _NO_LOSS
             scorer.add(result, samples)
         return output, target, is_classifier
 
-    def _forward(self, model: nn.Module, inputs: Any) -> Any:
+    def _called_for(self, model: nn.Module, inputs: Any) -> Callable[[Any], Any]:
         """Without the run's `compute_loss`, a dict gives keywords if the model names them."""
         is_for_loss = self._parts["config"].get("compute_loss") and isinstance(inputs, Mapping)
         names = list(inputs) if is_for_loss else []
         is_named = any(name in named_parameters(model) for name in names)
         if is_named and all(takes(model, name) for name in names):
-            return self._objective.forward(lambda batch: model(**batch), inputs)
-        return self._objective.forward(model, inputs)
+            return lambda batch: model(**batch)
+        return model
 
     def _may_lack_labels(self, target: Any) -> bool:
         """Test sets often have the label -1, and the preset gives a negative one for none."""
@@ -225,12 +217,8 @@ class Predictor:
         except ConfigError as error:
             if self._has_preset and trained_on:
                 raise
-            self._say(str(error), logging.WARNING)
+            self._group.say(str(error), logging.WARNING)
             return list(trained_on)
-
-    def _say(self, message: str, level: int = logging.INFO) -> None:
-        if self._group.is_first:
-            log.log(level, "%s", tidy(message))
 
 
 def _as_checked(batch: Any) -> Checked:

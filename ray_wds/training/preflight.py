@@ -17,17 +17,14 @@ from ray_wds.training.train_config import (
     validates,
     validation_sets,
 )
-from ray_wds.training.validation import find_metrics
+from ray_wds.training.validation import MODE_OF_COUNTER, find_metrics
 
 _CALLABLES = (
     *("loss", "compute_loss", "encode", "global_loss"),
     *("collate_fn", "val_collate_fn", "batch_transform"),
 )
 _OF_ANY_RUN = ("train_loss", "train_acc", "val_loss", "val_acc", "val_acc5")
-_COUNTERS = (
-    *("epoch", "step", "samples_seen", "lr", "val_samples"),
-    *("samples_per_s", "data_wait", "skipped_samples"),
-)
+_COUNTERS = ("lr", *MODE_OF_COUNTER)
 
 
 def check_names(config: TrainConfig) -> None:
@@ -104,15 +101,16 @@ def check_shards(config: TrainConfig, world_size: int, count: bool) -> None:
             train, rank=0, world_size=world_size, micro_batches=1, drop_last=config.drop_last, **own
         )
     elif count and not config.resampled:
-        check_enough(
-            sizes.schedule(int(train.shard_list.counts.sum()), world_size), train.shard_list
-        )
+        _check_enough(train, sizes, world_size)
     for each in validation_sets(config).values():
         val = _reachable(loaders.source_for(each, train=False))
         if count and _is_kept(val):
-            check_enough(
-                Sizes().schedule(int(val.shard_list.counts.sum()), world_size=1), val.shard_list
-            )
+            _check_enough(val, Sizes(), world_size=1)
+
+
+def _check_enough(source: DataSource, sizes: Sizes, world_size: int) -> None:
+    shards = source.shard_list
+    check_enough(sizes.schedule(int(shards.counts.sum()), world_size), shards)
 
 
 def _is_kept(source: DataSource) -> bool:

@@ -11,7 +11,7 @@ from typing import Any
 
 from torch import nn
 
-from ray_wds.base.errors import ConfigError, listed, printable, tidy, unknown
+from ray_wds.base.errors import ConfigError, listed, unknown
 from ray_wds.training import assembly, loaders
 from ray_wds.training.callbacks import Callbacks, RunView
 from ray_wds.training.checkpoint import CheckpointFile
@@ -108,11 +108,10 @@ class Run:
         loader = loaders.train_loader(config, group, progress.global_batch, transform)
         self.loader = state.add("loader", loader)
         up_to = "up to " if loader.source.shard_list.has_buckets else ""
-        self._say(
+        group.say(
             f"Training on {group.describe()}, in global batches of {up_to}"
-            f"{loader.global_batch_size:,}, "
-            f"with {loader.samples_per_epoch:,} samples an epoch from "
-            f"{loaders.describe_data(config)}."
+            f"{loader.global_batch_size:,}, with {loader.samples_per_epoch:,} samples an epoch "
+            f"from {loaders.describe_data(config)}."
         )
         self._about_data = group.from_first(lambda: loaders.about_data(config, loader.source))
 
@@ -145,28 +144,22 @@ class Run:
         if self.validation and best.metric and not best.metric.startswith("train_"):
             its_set, _ = set_of_metric(config, best.metric)
             best.data = group.from_first(functools.partial(self.validation.describe, its_set))
-            if (
-                saved_best.get("ignores_tokens")
-                and config.compute_loss
-                and hugging_face_parts(model)
-            ):
+            counts_tokens = config.compute_loss and hugging_face_parts(model)
+            if counts_tokens and saved_best.get("ignores_tokens"):
                 saved_best.clear()  # Its loss is now a mean over tokens, and was over samples.
         self.best = state.add("best", best, optional=True)
         view = RunView(model, learner.optimizer.inner, group.rank)
         callbacks = Callbacks(config.callbacks, view, group, strategy.gathered_on_call)
         self.callbacks = state.add("callbacks", callbacks, optional=True)
-        drawn = round(
-            progress.samples_seen * loader.source.shard_list.samples_per_item
-        )  # unless stored
-        self.meter = state.add("meter", Meter(group, drawn))
+        drawn = progress.samples_seen * loader.source.shard_list.samples_per_item  # unless stored
+        self.meter = state.add("meter", Meter(group, round(drawn)))
         self.metrics: Metrics = state.take_saved("metrics")
         state.drop_the_rest()
 
         if best.metric:
-            end = "lowest" if best.mode == "min" else "highest"
-            self._say(f"The best checkpoint is that with the {end} {printable(best.metric)}.")
+            group.say(f"The best checkpoint is that with the {best.end} {best.metric}.")
         if file is not None:
-            self._say(f"Resuming from {file.origin}, at step {progress.step:,}.")
+            group.say(f"Resuming from {file.origin}, at step {progress.step:,}.")
 
     def snapshot(self) -> Content:
         """Return a checkpoint's content on rank 0, with the entries that only describe the run."""
@@ -202,7 +195,7 @@ class Run:
             lambda: files[0].normalising() if files else declared_normalising(config, model)
         )
         if self._normalising:
-            self._say(f"The weights expect the normalising {self._normalising}.")
+            group.say(f"The weights expect the normalising {self._normalising}.")
         return model
 
     def _new_set(self, name: str, config: TrainConfig) -> ValidationSet:
@@ -225,7 +218,3 @@ class Run:
             group=group,
             seed=config.seed,
         )
-
-    def _say(self, message: str) -> None:
-        if self._group.is_first:
-            log.info("%s", tidy(message))

@@ -131,9 +131,10 @@ class StoragePath:
 
     def modification_times(self, prefix: str = "") -> dict[str, float | None]:
         """Return the entries whose names have a prefix, with their times if the store tells."""
+        selector = pafs.FileSelector(self.path, allow_not_found=True)
         return {
             info.base_name: None if info.mtime_ns is None else info.mtime_ns / 1e9
-            for info in self._list()
+            for info in self._call("read", lambda files: files.get_file_info_selector(selector))
             if info.base_name.startswith(prefix)
         }
 
@@ -172,10 +173,9 @@ class StoragePath:
         """Have an object store copy this file by itself, and tell whether it did."""
         if not self.is_object_store:
             return False
+        copy = self._handler.copy_in_store if self._handler else self.filesystem.copy_file
         try:
-            (self._handler.copy_in_store if self._handler else self.filesystem.copy_file)(
-                self.path, target.path
-            )
+            copy(self.path, target.path)
         except OSError:  # It cannot copy, or this run may only write.
             return False
         return True
@@ -244,10 +244,6 @@ class StoragePath:
     def _upload(self, file: str, target: str) -> None:
         os.stat(file)  # Its absence is no failure of the store.
         self._call("write", lambda files: files.upload(file, target))
-
-    def _list(self) -> list[Any]:
-        selector = pafs.FileSelector(self.path, allow_not_found=True)
-        return self._call("read", lambda files: files.get_file_info_selector(selector))
 
     def _call(self, verb: str, call: Callable[["StoreHandler | _ArrowFiles"], T]) -> T:
         """Ride out an outage. Our own stores do so by themselves, but Ray may bring pyarrow's.

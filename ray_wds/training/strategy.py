@@ -1,10 +1,8 @@
 """How the ranks share one model. The step and validation know only `Strategy`."""
 
 import contextlib
-import logging
 import sys
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import nn
@@ -14,10 +12,8 @@ from torch.nn.parallel import DistributedDataParallel
 from ray_wds.base.errors import ConfigError
 from ray_wds.training.checkpoint import CheckpointFile
 from ray_wds.training.group import Group, loaded_once
+from ray_wds.training.objective import Context
 
-log = logging.getLogger(__name__)
-
-Context = contextlib.AbstractContextManager[Any]
 _AS_IS = contextlib.nullcontext()
 
 
@@ -34,7 +30,7 @@ class Strategy:
     is_sharded = False
 
     def __init__(self, group: Group, *, sync_bn: bool, find_unused_parameters: bool) -> None:
-        self._group, self._sync_bn, self._find_unused = group, sync_bn, find_unused_parameters
+        self._group, self._sync_bn, self.finds_unused = group, sync_bn, find_unused_parameters
         self._ddp: DistributedDataParallel | None = None
         self.gathered_parameters: list[nn.Parameter] = []
 
@@ -45,8 +41,8 @@ class Strategy:
     def converted(self, model: nn.Module) -> nn.Module:
         if self._sync_bn and self._group.device.type == "cuda":
             return with_sync_batch_norm(model)
-        if self._sync_bn and self._group.is_first:
-            log.info("sync_bn is skipped: SyncBatchNorm needs GPUs.")
+        if self._sync_bn:
+            self._group.say("sync_bn is skipped: SyncBatchNorm needs GPUs.")
         return model
 
     def place(self, model: nn.Module, blocks: list[nn.Module]) -> None:
@@ -66,7 +62,7 @@ class Strategy:
         self._ddp = DistributedDataParallel(
             module,
             device_ids=[device] if device.type == "cuda" else None,
-            find_unused_parameters=self._find_unused,
+            find_unused_parameters=self.finds_unused,
             gradient_as_bucket_view=True,
         )
         return self._ddp

@@ -24,7 +24,7 @@ from ray_wds.training.errors import CheckpointError
 from ray_wds.training.group import Group, loaded_once
 from ray_wds.training.loaders import DEFAULT_BATCH_SIZE
 from ray_wds.training.models import is_published
-from ray_wds.training.named import load, resolve
+from ray_wds.training.named import is_name, load, resolve
 from ray_wds.training.storage_path import StoragePath
 from ray_wds.training.train_config import TrainConfig, top_key, with_changes
 from ray_wds.training.weights import Weights, fill_in, start_from
@@ -36,13 +36,8 @@ ARGUMENTS = {  # and the keys that name what takes them
     "loss_args": ("loss", "compute_loss"),
 }
 CALLABLES = (
-    "model",
-    "transform",
-    "val_transform",
-    "collate_fn",
-    "val_collate_fn",
-    "compute_loss",
-    "encode",
+    *("model", "transform", "val_transform", "collate_fn", "val_collate_fn"),
+    *("compute_loss", "encode", "loss"),
 )
 # A checkpoint may name these, under today's modules or an earlier release's.
 _BUILT_IN = re.compile(
@@ -63,7 +58,7 @@ def record_of(config: TrainConfig) -> dict[str, Any]:
         for name, value in (getattr(config, key) or {}).items()
     }
     exact = {k: v for k, v in entries.items() if _can_be_stored(v) and not holds_secret(k, v)}
-    functions = {key: getattr(config, key) for key in (*CALLABLES, "loss")}
+    functions = {key: getattr(config, key) for key in CALLABLES}
     functions |= {f"metrics.{name}": each for name, each in (config.metrics or {}).items()}
     code = {key: code_of(each) for key, each in functions.items() if callable(each)}
     record = {"arguments": exact, "withheld": sorted(entries.keys() - exact.keys()), "code": code}
@@ -156,7 +151,7 @@ def settings_for(
     lost += [key for key, name in names.items() if not _can_be_made(key, name, parts, trust)]
     notices = []
     for key in lost:
-        top = key.partition(".")[0]
+        top = top_key(key)
         if top not in ("loss", "loss_args", "metrics"):
             entry = "" if top == key else f" whole, or only **{{'{key}': ...}},"
             raise ConfigError(
@@ -181,9 +176,7 @@ def settings_for(
     unread = sorted(given.keys() - PREDICT_KEYS)
     if unread:
         notices.append(f"Only training reads {listed(unread, 20)}.")
-    values = {
-        key: value for key, value in with_changes(values, changes).items() if key in PREDICT_KEYS
-    }
+    values = {k: v for k, v in with_changes(values, changes).items() if k in PREDICT_KEYS}
     if "train_shards" in given:  # a training config, in which these describe its own shards
         values["counts"] = False if values.get("counts") is False else None
         if not same_shards(given.get("val_shards"), shards):
@@ -234,7 +227,7 @@ def _names_in(values: Mapping[str, Any]) -> dict[str, str]:
     """Return the names that would be imported, under dotted keys."""
     fields = (values.get("transform_args") or {}).get("fields")
     dicts = {"metrics": values.get("metrics"), "transform_args.fields": fields}
-    named = {key: values.get(key) for key in (*CALLABLES, "loss")}
+    named = {key: values.get(key) for key in CALLABLES}
     for key, entries in dicts.items():
         if isinstance(entries, Mapping):
             named |= {f"{key}.{name}": entry for name, entry in entries.items()}
@@ -246,7 +239,7 @@ def _can_be_made(key: str, name: str, parts: Mapping[str, Any], trust: bool) -> 
     if key == "model" and is_published(name):  # timm may unpickle the files of such a source
         return trust
     is_format_1 = parts["format"] == 1  # which names an object by its class alone
-    if not re.fullmatch(r"[\w.]+:[\w.]+", name) or (is_format_1 and name == "functools:partial"):
+    if not is_name(name) or (is_format_1 and name == "functools:partial"):
         return False
     try:
         is_allowed = trust or is_trusted(name)
@@ -268,7 +261,6 @@ class Trained:
 
     Attributes:
         file: The checkpoint, or `init_from` where there is none. None if the model has its own.
-        part: The entry of the checkpoint to load: "model", or "ema".
     """
 
     def __init__(
@@ -284,7 +276,7 @@ class Trained:
         if ema and not (self.file and self.file.part("ema")):
             origin = self.file.origin if self.file else "The model"
             raise ConfigError(f"{origin} has no averaged weights: its run had no ema_decay.")
-        self.part = "ema" if ema else "model"
+        self.is_averaged, self.which = bool(ema), "averaged weights" if ema else "weights"
         self.model: nn.Module = assembly.new_model(config, group, files)
 
     def load(self) -> None:
@@ -298,7 +290,7 @@ class Trained:
         for base in self._base:
             start_from(base, self.model)
         fill_in(self.file, self.model)
-        weights = self.file.part("ema") if self.part == "ema" else self.file.weights()
+        weights = self.file.part("ema") if self.is_averaged else self.file.weights()
         try:
             Weights(self.model).load_state_dict(weights)
         except CheckpointError as error:

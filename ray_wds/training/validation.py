@@ -6,7 +6,7 @@ import inspect
 import math
 import re
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -23,32 +23,31 @@ from ray_wds.training.group import Group
 from ray_wds.training.meter import Tally
 from ray_wds.training.modes import evaluating
 from ray_wds.training.named import resolve
-from ray_wds.training.objective import BatchResult, MicroBatch, Objective, Sum
+from ray_wds.training.objective import BatchResult, MicroBatch, Objective, Sum, in_full_precision
 from ray_wds.training.poll import Poll
 from ray_wds.training.strategy import Strategy
 from ray_wds.training.weights import Ema
 
 Scores = dict[str, float]
 AfterStep = Callable[[int, int], None]  # gets the steps that are done, and how many there are
+
 _WORDS = {
     "min": "loss err error mae mape mse rmse l1 l2 nll ppl perplexity wer cer fid ece bpb bpc bpd",
     "max": "acc accuracy f1 auc auroc precision recall iou miou dice bleu rouge psnr ssim",
 }
-_OURS = dict.fromkeys(("data_wait", "skipped_samples"), "min")
-_OURS |= dict.fromkeys(("epoch", "step", "samples_seen", "samples_per_s", "val_samples"), "max")
+MODE_OF_COUNTER = {
+    **dict.fromkeys(("data_wait", "skipped_samples"), "min"),
+    **dict.fromkeys(("epoch", "step", "samples_seen", "samples_per_s", "val_samples"), "max"),
+}
 
 
-@dataclass(kw_only=True)
+@dataclass
 class Evaluator:
-    """One rank's part of an evaluation.
-
-    Attributes:
-        loader: With fewer samples than ranks, it may be another rank's, whose batches stand in.
-    """
+    """One rank's part of a validation or a prediction."""
 
     model: nn.Module
     objective: Objective
-    loader: Loader
+    loader: Loader  # With fewer samples than ranks, it may be another's, whose batches stand in.
     group: Group
     seed: int
 
@@ -74,9 +73,8 @@ class Evaluator:
         info, start = self.loader.batch_info, 0
         sizes = zip(info.micro_batch_samples, info.micro_batch_members, strict=True)
         for batch, (items, samples) in zip(batches, sizes, strict=True):
-            yield MicroBatch(
-                batch, 0 if self.is_idle else samples, info.keys[start : start + items]
-            )
+            keys = info.keys[start : start + items]
+            yield MicroBatch(batch, 0 if self.is_idle else samples, keys)
             start += items
 
 
@@ -87,13 +85,10 @@ class Scorer:
         self._group = group
         self._tally = Tally(group.device)
         self._functions = {name: each for name, each in metrics.items() if not _has_state(each)}
-        self._objects = {
-            name: copy.deepcopy(each).to(group.device)
-            for name, each in metrics.items()
-            if _has_state(each)
-        }
-        for each in self._objects.values():
-            each.reset()
+        self._objects = {name: each for name, each in metrics.items() if _has_state(each)}
+        for name, each in self._objects.items():
+            self._objects[name] = copy.deepcopy(each).to(group.device)
+            self._objects[name].reset()
         self._samples = 0
 
     @property
@@ -120,7 +115,7 @@ class Scorer:
                 "metrics need an output and a target. Have compute_loss or global_loss return "
                 "them in its dict, as 'output' and 'target'."
             )
-        output = map_tensors(_in_full_precision, result.output)
+        output = map_tensors(in_full_precision, result.output)
         for each in self._objects.values():
             each.update(output, result.target)
         if not self._functions or float(result.targets) == 0:
@@ -153,10 +148,6 @@ def _subgroup(world: Any, ranks: tuple[int, ...]) -> Any:
 
 def _has_state(metric: Any) -> bool:
     return all(hasattr(metric, name) for name in ("update", "compute", "reset", "modules"))
-
-
-def _in_full_precision(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.float() if tensor.dtype in (torch.float16, torch.bfloat16) else tensor
 
 
 def _flattened(name: str, value: Any) -> Iterator[tuple[str, float]]:
@@ -258,8 +249,8 @@ def mode_of(name: str, metrics: Mapping[str, Any], hint: str) -> str:
             if getattr(metrics[key], "higher_is_better", None) is not None:
                 return "max" if metrics[key].higher_is_better else "min"
             break
-    if name in _OURS or name.startswith(("mix_samples_", "mix_passes_")):
-        return _OURS.get(name, "max")
+    if name in MODE_OF_COUNTER or name.startswith(("mix_samples_", "mix_passes_")):
+        return MODE_OF_COUNTER.get(name, "max")
     words = set(re.findall(r"[a-z]+\d*", name.lower()))
     words |= {word.rstrip("0123456789") for word in words}
     modes = [mode for mode, known in _WORDS.items() if words.intersection(known.split())]
@@ -268,23 +259,26 @@ def mode_of(name: str, metrics: Mapping[str, Any], hint: str) -> str:
     return modes[0]
 
 
+@dataclass
 class Best:
-    """The best validation so far. With no `metric`, it follows nothing.
+    """The best validation so far. With no `metric`, it follows nothing."""
 
-    Attributes:
-        data: What it is scored on, as `Validation.describe` tells. Empty if that does not matter.
-    """
+    metric: str | None
+    mode: str
+    patience: int | None
+    # What it is scored on, as `Validation.describe` tells. Empty if that does not matter.
+    data: dict[str, Any] = field(default_factory=dict)
+    value: float | None = None
+    step: int | None = None
+    waited: int = 0  # validations since
 
-    def __init__(self, metric: str | None, mode: str, patience: int | None) -> None:
-        self.metric, self.mode, self._patience = metric, mode, patience or math.inf
-        self.data: dict[str, Any] = {}
-        self.value: float | None = None
-        self.step: int | None = None
-        self.waited = 0  # validations since
+    @property
+    def end(self) -> str:
+        return "lowest" if self.mode == "min" else "highest"
 
     @property
     def is_out_of_patience(self) -> bool:
-        return self.waited >= self._patience
+        return self.waited >= (self.patience or math.inf)
 
     def update(self, metrics: Mapping[str, Any]) -> None:
         if self.metric is None or self.metric not in metrics:
