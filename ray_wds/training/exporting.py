@@ -13,21 +13,20 @@ import torch
 from PIL.Image import Resampling
 from torch import nn
 
-from ray_wds.base.errors import ConfigError, tidy, unknown
+from ray_wds.base.errors import ConfigError, unknown
 from ray_wds.base.scratch import Scratch
 from ray_wds.base.seeding import preserved_globals
 from ray_wds.base.values import as_optional_switch, as_switch
-from ray_wds.training.checkpoint import CheckpointFile, Weights
+from ray_wds.training.checkpoint import CheckpointFile
 from ray_wds.training.checkpointer import read_best
 from ray_wds.training.config_keys import EXPORT_KEYS, MODEL_KEYS, as_checkpoint, as_location
 from ray_wds.training.config_record import plain
-from ray_wds.training.frozen import digest_of
 from ray_wds.training.group import Group
-from ray_wds.training.predict_settings import settings_for
 from ray_wds.training.storage_path import StoragePath
 from ray_wds.training.train_config import top_key
-from ray_wds.training.trained import Trained
+from ray_wds.training.trained import Trained, settings_for
 from ray_wds.training.transforms import unchecked_transform
+from ray_wds.training.weights import Weights, digest_of
 from ray_wds.vision.images import preprocessing_of
 
 log = logging.getLogger(__name__)
@@ -74,8 +73,9 @@ def export(
         "labels": file.part("data").get("classes") or None,
         "preprocessing": _preprocessing(file, config_changes, trust),
     }
+    group = Group(torch.device("cpu"), is_alone=True)
     with preserved_globals(), target.parent.as_checkpoint_error("write to"):
-        trained = Trained(config, file, ema, Group(torch.device("cpu"), is_alone=True))
+        trained = Trained(config, file, ema, group)
         model, is_adapter = _loaded(trained, file)
         target.parent.create()
         with Scratch.new(target.parent.path if target.is_local else None) as scratch:
@@ -85,14 +85,13 @@ def export(
             if file.part("loss"):
                 (draft / "loss").mkdir()  # timm would take a file beside the model's for that
                 _save_weights(file.part("loss"), draft / "loss/model.safetensors")
-            about |= {"library": library, "averaged": trained.part == "ema"}
+            about |= {"library": library, "averaged": trained.is_averaged}
             (draft / "ray_wds.json").write_text(json.dumps(about, indent=2))
             if target.is_local:
                 draft.replace(target.path)
             else:
                 target.upload_changed(str(draft), {})
-    which = "averaged weights" if trained.part == "ema" else "weights"
-    log.info("%s", tidy(f"Exported the {which} of {file.origin} to {target}, for {library}."))
+    group.say(f"Exported the {trained.which} of {file.origin} to {target}, for {library}.")
     return library
 
 
@@ -219,14 +218,9 @@ def _write_for_timm(model: Any, folder: Path, about: About) -> None:
             described |= {"crop_mode": "center", "crop_pct": share}
     model.pretrained_cfg = described
     labels = {"label_names": list(map(str, about["labels"]))} if about["labels"] else {}
+    arguments = getattr(model, "timm_arguments", None)
     # Up to 1.0.28, timm reads a local folder with torch.load, for which it needs the .bin file.
-    save_for_hf(
-        model,
-        str(folder),
-        labels,
-        getattr(model, "timm_arguments", None),
-        safe_serialization="both",
-    )
+    save_for_hf(model, str(folder), labels, arguments, safe_serialization="both")
 
 
 def _save_weights(weights: dict[str, torch.Tensor], file: Path) -> None:
