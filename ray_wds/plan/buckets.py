@@ -10,7 +10,7 @@ import itertools
 import math
 import zlib
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -131,9 +131,7 @@ class BucketOrder:
             drawn = np.diff([end * (position % self.total) // self.total for end in ends])
         else:
             recut = Recut(stored["since"], tuple(stored["drawn"]))
-            old = BucketOrder(
-                self.buckets, self.settings, stored["batch"], stored["drop_last"], recut
-            )
+            old = replace(self, batch=stored["batch"], drop_last=stored["drop_last"], recut=recut)
             if (old.batches == self.batches).all() and old.drop_last == self.drop_last:
                 return recut
             drawn = _Pass(old, position).drawn_at(position)
@@ -151,10 +149,8 @@ class _Pass:
         number, sizes = position // order.total, order.buckets.sizes
         is_recut = number * order.total < order.recut.position <= position
         self.recut = order.recut if is_recut else Recut()
-        self._start, self.end = (
-            max(number * order.total, self.recut.position),
-            (number + 1) * order.total,
-        )
+        self._start = max(number * order.total, self.recut.position)
+        self.end = (number + 1) * order.total
         self._drawn = np.array(self.recut.drawn or np.zeros_like(sizes))
         self._left, self._batches = sizes - self._drawn, order.batches
         self._steps = _steps(self._left, self._batches, order.drop_last)

@@ -77,10 +77,8 @@ class MixturePlanner(Planner):
         self._total = int(self._totals.sum())
         if not self._total:
             raise ConfigError("None of the mixture's sources holds a sample.")
-        shards = (len(source.view.counts) for source in sources.values())
-        self._first_shards = dict(
-            zip(sources, itertools.accumulate(shards, initial=0), strict=False)
-        )
+        firsts = itertools.accumulate((len(s.view.counts) for s in sources.values()), initial=0)
+        self._first_shards = dict(zip(sources, firsts, strict=False))
 
     def schedule(self, world_size: int) -> Schedule:
         schedule = self.sizes.schedule(self._total, world_size)

@@ -12,7 +12,7 @@ import numpy as np
 from ray_wds.base.errors import ConfigError
 from ray_wds.plan.buckets import BucketOrder, Draw, Recut
 from ray_wds.plan.mixture import Anchor, Ingredient, MixturePlanner
-from ray_wds.plan.order import Order, OrderSettings
+from ray_wds.plan.order import OrderSettings
 from ray_wds.plan.planner import (
     Planner,
     Sizes,
@@ -21,9 +21,9 @@ from ray_wds.plan.planner import (
     cut_into_steps,
     identity_of,
     in_groups,
-    upcoming,
+    steps_in_order,
 )
-from ray_wds.plan.schedule import Cursor, Schedule, Span, deal, even_share
+from ray_wds.plan.schedule import Cursor, Schedule, Span, even_share
 from ray_wds.plan.shares import Shares
 from ray_wds.plan.state import Identity
 
@@ -59,7 +59,8 @@ class BucketSchedule(Schedule):
         end, most = position + self._left_in_pass(cursor), self.steps_per_epoch
         for draw in self.order.draws(position):
             step += 1
-            if step > most if most else draw.start >= end:
+            is_beyond = step > most if most else draw.start >= end
+            if is_beyond:
                 return
             is_last = step == most if most else draw.end == end
             after = Cursor(epoch + 1, 0, draw.end) if is_last else Cursor(epoch, step, draw.end)
@@ -140,17 +141,12 @@ class OnePerStepPlanner(MixturePlanner):
 
     def bucket_orders(self, global_batch: int) -> dict[str, BucketOrder]:
         """Return the orders of the sources that have buckets."""
-        return {
-            name: _bucket_order(
-                source.view,
-                self.sizes,
-                global_batch,
-                self._settings_of(name),
-                self.recuts.get(name, Recut()),
-            )
-            for name, source in self.sources.items()
-            if source.view.buckets
-        }
+        orders = {}
+        for name, source in self.sources.items():
+            if source.view.buckets:
+                settings, recut = self._settings_of(name), self.recuts.get(name, Recut())
+                orders[name] = _bucket_order(source.view, self.sizes, global_batch, settings, recut)
+        return orders
 
     def schedule(self, world_size: int) -> Schedule:
         batch = self.sizes.global_batch(world_size)
@@ -176,10 +172,10 @@ class OnePerStepPlanner(MixturePlanner):
         drawn = np.zeros((len(self.sources), self.settings.streams), np.int64)
         for index, (name, own) in enumerate(zip(self.sources, steps[:, 0].tolist(), strict=True)):
             then = sum(self.anchor.drawn.get(name, ()))
-            is_moved = own and name in orders
-            drawn[index, 0] = (
-                orders[name].after(then, own) if is_moved else then + own * global_batch
-            )
+            if own and name in orders:
+                drawn[index, 0] = orders[name].after(then, own)
+            else:
+                drawn[index, 0] = then + own * global_batch
         return position, drawn
 
     def prepare_jump(self, epoch: int, step: int, world_size: int) -> bool:
@@ -227,14 +223,17 @@ class OnePerStepPlanner(MixturePlanner):
         source, first = self.sources[name], self._first_shards[name]
         look_ahead &= source.is_fetched
         if buckets is None:
-            steps = _steps_in_order(self._order(name), name, draws, rank, world_size, look_ahead)
+            spans = [span for span, _ in draws]
+            drawn = [span._replace(start=draw.start) for span, draw in draws]
+            steps = steps_in_order(self._order(name), spans, drawn, rank, world_size, look_ahead)
         else:
             every = np.flatnonzero(source.view.counts).tolist() if look_ahead else []
             steps = _steps_in_buckets(buckets, draws, rank, world_size)
             steps = (step._replace(wanted=every) for step in steps)
         for step in steps:
             shards, wanted = ([first + s for s in each] for each in (step.shards, step.wanted))
-            yield step._replace(shards=shards, wanted=wanted)
+            marks = step.marks or [{"__bucket__": name}] * len(shards)  # the source is its bucket
+            yield step._replace(shards=shards, wanted=wanted, marks=marks)
 
     def _steps_a_pass(self, batch: int) -> dict[str, float]:
         orders = self.bucket_orders(batch)
@@ -286,21 +285,3 @@ def _steps_in_buckets(
     for step, (_, draw), share in zip(steps, draws, shares, strict=True):
         marks = [{"__bucket__": order.buckets.names[draw.bucket]}] * len(step.samples)
         yield step._replace(marks=marks, is_stand_in=not share)
-
-
-def _steps_in_order(
-    order: Order,
-    name: str,
-    draws: list[tuple[Span, Draw]],
-    rank: int,
-    world_size: int,
-    look_ahead: bool,
-) -> Iterator[Step]:
-    """Yield the steps of a source that has no buckets, and so is one itself."""
-    spans = [span._replace(start=draw.start) for span, draw in draws]
-    dealt = [deal(span, order.total, order.settings, rank, world_size) for span in spans]
-    located = order.locate(np.concatenate(dealt))
-    steps = cut_into_steps([span for span, _ in draws], dealt, located, order.settings, rank)
-    for step, positions in zip(steps, dealt, strict=True):
-        wanted = upcoming(order, positions) if look_ahead else []
-        yield step._replace(wanted=wanted, marks=[{"__bucket__": name}] * len(positions))

@@ -157,13 +157,8 @@ class ExactPlanner(Planner):
     def steps(self, cursor: Cursor, rank: int, world_size: int, look_ahead: bool) -> Iterator[Step]:
         schedule, order = self.schedule(world_size), self._order()
         for spans in in_groups(schedule.spans(cursor), schedule.global_batch / world_size):
-            dealt = [deal(span, order.total, order.settings, rank, world_size) for span in spans]
-            located = order.locate(np.concatenate(dealt))
-            steps = cut_into_steps(spans, dealt, located, order.settings, rank)
-            for step, positions in zip(steps, dealt, strict=True):
-                if look_ahead:
-                    step.wanted.extend(step.shards + upcoming(order, positions))
-                yield step
+            for step in steps_in_order(order, spans, spans, rank, world_size, look_ahead):
+                yield step._replace(wanted=step.shards + step.wanted) if look_ahead else step
 
     def identity(self) -> Identity:
         return identity_of(self._view)
@@ -215,14 +210,21 @@ def check_enough(schedule: Schedule, view: View) -> None:
     )
 
 
-def upcoming(order: Order, positions: np.ndarray) -> list[int]:
-    """List the shards of this and the next window of each stream that `positions` draw on."""
-    latest = dict(zip(order.streams(positions).tolist(), positions.tolist(), strict=True))
-    shards = []
-    for ahead in (0, 1):
-        for position in latest.values():
-            shards += order.windows(position, ahead)
-    return shards
+def steps_in_order(
+    order: Order, spans: list[Span], drawn: list[Span], rank: int, world_size: int, look_ahead: bool
+) -> Iterator[Step]:
+    """Yield a step for each span, with a rank's share of the positions that are `drawn` for it.
+
+    With `look_ahead`, it wants this and the next window of each stream that it draws on.
+    """
+    dealt = [deal(span, order.total, order.settings, rank, world_size) for span in drawn]
+    steps = cut_into_steps(spans, dealt, order.locate(np.concatenate(dealt)), order.settings, rank)
+    for step, positions in zip(steps, dealt, strict=True):
+        if look_ahead:
+            latest = dict(zip(order.streams(positions).tolist(), positions.tolist(), strict=True))
+            for ahead, position in itertools.product((0, 1), latest.values()):
+                step.wanted.extend(order.windows(position, ahead))
+        yield step
 
 
 class ResampledPlanner(Planner):

@@ -120,9 +120,8 @@ class State:
         """Return the cursor that is as far through its pass, if that now has so many samples."""
         if not samples or not self.identity.samples:
             return self.cursor
-        return self.cursor._replace(
-            position=self.cursor.position * samples // self.identity.samples
-        )
+        position = self.cursor.position * samples // self.identity.samples
+        return self.cursor._replace(position=position)
 
 
 def _fields_of(kind: type[Any], state: Mapping[str, Any]) -> dict[str, Any]:
