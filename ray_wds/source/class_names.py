@@ -7,8 +7,8 @@ import unicodedata
 from typing import Any
 
 from ray_wds.base.errors import ConfigError
-from ray_wds.source.count_files import INDEX_NAME, is_count_file
-from ray_wds.source.count_formats import MAX_COUNTS_FILE_BYTES
+from ray_wds.source.count_files import INDEX_NAME
+from ray_wds.source.count_formats import MAX_COUNTS_FILE_BYTES, is_count_file
 from ray_wds.source.listing import Listing
 from ray_wds.source.shard_list import Part, ShardList
 from ray_wds.storage.locations import has_neighbours, redact, split_query

@@ -16,11 +16,11 @@ from typing import Any
 from ray_wds.base.errors import ShardError, listed, tidy
 from ray_wds.shards.offsets_file import IDX_ROW, idx_beside, is_idx
 from ray_wds.shards.readers import Shard, tar_reader
-from ray_wds.source import count_formats
 from ray_wds.source.count_formats import (
     MAX_COUNTS_FILE_BYTES,
     CountFile,
     Match,
+    as_sample_count,
     for_look_up,
     parse_json,
     splits_in,
@@ -45,7 +45,6 @@ _MOST_MANIFEST_BYTES = 64 << 20  # a larger one lists samples, as NeMo's does
 _TIMM_NAMES = ("_info.json", "info.json")
 _FOLDER_FILES = (INDEX_NAME, "sizes.json", *_TIMM_NAMES, "wids-meta.json", _MANIFEST)
 _COMMON_NAMES = (INDEX_NAME, "info.json", _MANIFEST)  # many tools write these, each in its own way
-_WITH_SPLIT = re.compile(r"(.*\.json(?:\?[^#]*)?)#([^/?#]*)(\?.*)?")
 _NUMBERED = re.compile(r"(.*/\d+)\.tar")
 _STATS = re.compile(r"(\d+)_stats\.json")  # img2dataset's, beside each tar
 _ONLY_IN_VIDEO_STATS = ("failed_to_subsample", "bytes_downloaded")
@@ -53,26 +52,6 @@ _LAST_NUMBER = re.compile(r"(.*?)(\d+)\.t[^/]*")
 _MISSES_TO_GIVE_UP = 3  # folders in a row without counts; each costs several requests
 _SERIES_COMPARED = 3  # each costs a scan of one shard
 _THREADS = 16  # for the files that each shard has of its own
-
-
-def is_count_file(url: str) -> bool:
-    """Tell whether a location names a file that lists shards, or a split in one."""
-    return split_query(_without_split(url)[0])[0].endswith((".json", ".jsonl"))
-
-
-def load(url: str, fetcher: Fetcher, *, locate: bool = False) -> CountFile:
-    """Read a counts file that the user named. `locate` turns its names into locations."""
-    url, split = _without_split(url)
-    content = parse_json(count_formats.read_named(url, fetcher), url)
-    return count_formats.parse(content, url, fetcher, split, locate=locate)
-
-
-def _without_split(url: str) -> tuple[str, str | None]:
-    """Cut `_info.json#validation` into the file's location and the split, if there is one."""
-    found = _WITH_SPLIT.fullmatch(url) if "#" in url else None
-    if found is None or (not scheme(url) and os.path.exists(url)):
-        return url, None
-    return found[1] + (found[3] or ""), found[2]
 
 
 def discover(urls: list[str], shards: list[int], storage: Storage) -> Iterator[Match]:
@@ -94,7 +73,7 @@ def discover(urls: list[str], shards: list[int], storage: Storage) -> Iterator[M
 
 
 def _folder_and_query(url: str) -> tuple[str, str]:
-    path, query = split_query(url) if "?" in url and scheme(url) else (url, "")
+    path, query = split_query(url) if "?" in url else (url, "")
     return path.rpartition("/")[0], query
 
 
@@ -154,7 +133,7 @@ def _img2dataset(query: str, shards: list[int], urls: list[str], fetcher: Fetche
         with contextlib.suppress(ShardError, ValueError, KeyError, TypeError):
             stats = parse_json(data or b"", stats_url)
             if not any(key in stats for key in _ONLY_IN_VIDEO_STATS):
-                return stats_url, count_formats.as_sample_count(stats["successes"], url)
+                return stats_url, as_sample_count(stats["successes"], url)
         return None
 
     return _from_own_files(read, shards, urls) if read(urls[0]) else []

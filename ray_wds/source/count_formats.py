@@ -25,6 +25,7 @@ MAX_INDEX_DEPTH = 16
 _MAX_SAMPLES = 1 << 40  # in one shard
 _MAX_BYTES = 1 << 60
 
+_WITH_SPLIT = re.compile(r"(.*\.json(?:\?[^#]*)?)#([^/?#]*)(\?.*)?")
 _SAFE_SCHEMES = ("http", "https", "s3", "gs", "gcs", "az")
 
 
@@ -49,12 +50,7 @@ class CountFile:
     offsets_at: list[int] = field(default_factory=list)  # in those files; 0 for a shard with none
 
     def add(
-        self,
-        name: Any,
-        count: Any,
-        size: int = 0,
-        offsets: OffsetsFile | None = None,
-        offsets_at: int = 0,
+        self, name: Any, count: Any, size: int = 0, offsets: OffsetsFile | None = None, at: int = 0
     ) -> None:
         if not isinstance(name, str) or not name.isprintable():
             _check_name(name)
@@ -64,21 +60,7 @@ class CountFile:
         self.names.append(name)
         self.sizes.append(size)
         self.offsets_files.append(offsets)
-        self.offsets_at.append(offsets_at)
-
-    def add_wids_entries(
-        self, entries: Any, locate: Callable[[str], str] | None, offsets: OffsetsFile | None
-    ) -> None:
-        if not isinstance(entries, list):
-            raise ValueError("its shardlist is not a list")
-        first = len(self.names)
-        for entry in entries:
-            at = entry.get(OFFSETS, 0) if offsets else 0
-            if type(at) is not int or not 0 <= at < _MAX_BYTES:
-                raise ValueError(f"{shortened(repr(at), 80)} is not a place in the offsets")
-            self.add(entry["url"], entry["nsamples"], _unpacked_size(entry), offsets, at)
-        if locate:
-            self.names[first:] = map(locate, self.names[first:])
+        self.offsets_at.append(at)
 
     def match(self, shards: list[int], names: list[str], key: Callable[[str], str]) -> "Match":
         """Look shards up by file name. `key` makes a file name of a declared name."""
@@ -106,13 +88,26 @@ class CountFile:
         )
 
 
-Match = tuple[list[int], CountFile]  # some of a catalog's shards, and what a file declares of each
+Match = tuple[list[int], CountFile]  # some of a listing's shards, and what a file declares of each
 
 
-def parse(
-    content: Any, url: str, fetcher: Fetcher, split: str | None = None, *, locate: bool = False
-) -> CountFile:
+def is_count_file(url: str) -> bool:
+    """Tell whether a location names a file that lists shards, or a split in one."""
+    return split_query(_without_split(url)[0])[0].endswith((".json", ".jsonl"))
+
+
+def _without_split(url: str) -> tuple[str, str | None]:
+    """Cut `_info.json#validation` into the file's location and the split, if there is one."""
+    found = _WITH_SPLIT.fullmatch(url) if "#" in url else None
+    if found is None or (not scheme(url) and os.path.exists(url)):
+        return url, None
+    return found[1] + (found[3] or ""), found[2]
+
+
+def load(url: str, fetcher: Fetcher, *, locate: bool = False) -> CountFile:
     """Read a file that the user named. `locate` turns its names into locations."""
+    url, split = _without_split(url)
+    content = parse_json(read_named(url, fetcher), url)
     if split is not None and not splits_in(content):
         raise ShardError(f"{redact(url)} has no splits. Name it without '#{split}'.")
     if _is_wids_index(content):
@@ -245,7 +240,7 @@ class Locator:
     def __init__(self, url: str) -> None:
         self.url = url
         self._scheme = scheme(url)
-        path, query = split_query(url) if self._scheme else (url, "")
+        path, query = split_query(url)
         self._query = query if has_neighbours(url) else ""
         self.folder = path.rpartition("/")[0]
 
@@ -263,11 +258,8 @@ class Locator:
             return os.path.join("/", re.sub(r"(?i)^file:(//)?", "", name))
         is_chain = "::" in name.rpartition("]")[2]  # outside an IPv6 address
         leaks_token = kind in ("gs", "gcs", "az") and "endpoint_override" in unquote(name)
-        if (
-            kind != "pipe"
-            and not (is_chain or leaks_token)
-            and kind in (*_SAFE_SCHEMES, self._scheme)
-        ):
+        is_safe = kind != "pipe" and kind in (*_SAFE_SCHEMES, self._scheme)
+        if is_safe and not (is_chain or leaks_token):
             return name
         raise ShardError(
             f"{redact(self.url)} names {redact(name)}, which an index may not do. To read it, "
@@ -309,11 +301,9 @@ class _WidsReader:
                 raise ValueError("a data set has no shardlist")
             if part.get("base"):
                 base = _check_name(part["base"])
-                folder = (
-                    file.locate_folder(base, folder) if self._locate else _in_folder(base, folder)
-                )
-            entries, offsets = part.get("shardlist", []), _offsets_file(part, file)
-            self._declared.add_wids_entries(entries, self._namer(file, folder, offsets), offsets)
+                inside = file.locate_folder if self._locate else _in_folder
+                folder = inside(base, folder)
+            self._add_shards(part.get("shardlist", []), _offsets_file(part, file), file, folder)
             nested = part.get("datasets", [])
             if not isinstance(nested, list):
                 raise ValueError("its datasets are not a list")
@@ -335,17 +325,22 @@ class _WidsReader:
             raise self._over_limit(f"{MAX_NESTED_INDEXES:,} nested indexes")
         self._add(parse_json(read_named(url, self._fetcher), url), file, file.folder, depth)
 
-    def _namer(
-        self, file: Locator, folder: str, offsets: OffsetsFile | None
-    ) -> Callable[[str], str] | None:
-        """Return what to make of each entry's name, or None to keep it."""
+    def _add_shards(
+        self, entries: Any, offsets: OffsetsFile | None, file: Locator, folder: str
+    ) -> None:
+        if not isinstance(entries, list):
+            raise ValueError("its shardlist is not a list")
+        names, first = self._declared.names, len(self._declared.names)
+        for entry in entries:
+            at = entry.get(OFFSETS, 0) if offsets else 0
+            if type(at) is not int or not 0 <= at < _MAX_BYTES:
+                raise ValueError(f"{shortened(repr(at), 80)} is not a place in the offsets")
+            self._declared.add(entry["url"], entry["nsamples"], _unpacked_size(entry), offsets, at)
         if self._locate and offsets and scheme(folder):  # ours, whose names are not escaped
-            return lambda name: file.locate(
-                name if scheme(name) else as_location_part(folder, name), folder
-            )
-        if self._locate:
-            return lambda name: file.locate(name, folder)
-        return (lambda name: _in_folder(name, folder)) if folder else None
+            names[first:] = (n if scheme(n) else as_location_part(folder, n) for n in names[first:])
+        if self._locate or folder:
+            inside = file.locate if self._locate else _in_folder
+            names[first:] = (inside(name, folder) for name in names[first:])
 
     def _over_limit(self, limit: str) -> ShardError:
         return ShardError(

@@ -19,7 +19,7 @@ from ray_wds.base.locks import cached_property
 from ray_wds.base.migrations import upgrade_source
 from ray_wds.shards.shard import Sample
 from ray_wds.shards.versions import PinnedVersions, Version
-from ray_wds.source.joins import Join, Only, checked_fields, checked_names, restored
+from ray_wds.source.joins import Join, Only, checked_fields, checked_names
 from ray_wds.source.listing import Counts
 from ray_wds.source.shard_list import Part, ShardList
 from ray_wds.source.ways import Readers, Way
@@ -75,9 +75,7 @@ class DataSource:
         cache_key: str | None = None,
     ) -> None:
         options = _checked_options(cache_dir, cache_size, counts, timeout_s, retries, cache_key)
-        self.parts = tuple(
-            Part(patterns, options) for patterns in _runs_of(absolute_patterns(shards))
-        )
+        self.parts = tuple(Part(run, options) for run in _runs_of(absolute_patterns(shards)))
 
     def select(
         self,
@@ -135,8 +133,10 @@ class DataSource:
         number = values.as_number("The share to split off", share, positive=True, most=1)
         if number == 1:
             raise ConfigError("The share to split off must be under 1, or nothing is left.")
-        depths = {_splits_of(part) for part in self.parts}
-        least_depth = None if len(depths) == 1 and None not in depths else self._least_depth
+        # Parts may have been through different numbers of splits. Of a file's, only it can tell.
+        depths = {sum(isinstance(o, operations.Split) for o in p.operations) for p in self.parts}
+        may_differ = len(depths) > 1 or any(is_view_file(p.patterns[0]) for p in self.parts)
+        least_depth = self._least_depth if may_differ else None
         arguments = float(number), values.as_seed("seed", seed), column_or_expression("by", by)
         rest, chosen = (operations.Split(*arguments, each, least_depth) for each in (True, False))
         return self._then(rest), self._then(chosen)
@@ -342,10 +342,8 @@ class DataSource:
 
     def __iter__(self) -> Iterator[Any]:
         counts = np.diff(self._ends, prepend=0).tolist()
-        readers, pins = (
-            Readers(self.shard_list, in_blocks=False),
-            PinnedVersions(self.shard_list.urls),
-        )
+        readers = Readers(self.shard_list, in_blocks=False)
+        pins = PinnedVersions(self.shard_list.urls)
         for shard, count in enumerate(counts):
             is_uncached = self.shard_list.locate(shard)[0].listing.storage.cache.is_off
             is_fetched_anew = is_uncached and readers.way(shard) is Way.CACHED
@@ -404,9 +402,8 @@ class DataSource:
     def _by_length(self, kind: str, budget: Any, length: Any, too_long: Any, *more: Any) -> Self:
         from ray_wds.views import measures
 
-        return self._then(
-            measures.by(measures.with_budget(kind, budget, too_long), "length", length, *more)
-        )
+        rule = measures.with_budget(kind, budget, too_long)
+        return self._then(measures.by(rule, "length", length, *more))
 
     def _then(self, operation: Any) -> Self:
         return self._with_parts(
@@ -445,7 +442,8 @@ def _stored(part: Part) -> tuple[Any, ...]:
 def _restored(
     patterns: Any, options: Any, operations: Any = (), label: Any = None, *joins: Any
 ) -> Part:
-    return Part(patterns, options, operations, label, tuple(map(restored, joins)))
+    calls = (Join(**call) if "patterns" in call else Only(**call) for call in joins)
+    return Part(patterns, options, operations, label, tuple(calls))
 
 
 def _side_of(side: Any) -> tuple[tuple[str, ...], dict[str, Any]]:
@@ -481,12 +479,6 @@ def _runs_of(patterns: Sequence[str]) -> Iterator[tuple[str, ...]]:
         yield from [(file,) for file in named] if are_files else [named]
 
 
-def _splits_of(part: Part) -> int | None:
-    """Return how many splits a part has been through, or None if only its file can tell."""
-    count = sum(str(operation).startswith("split(") for operation in part.operations)
-    return None if is_view_file(part.patterns[0]) else count
-
-
 def _checked_options(
     cache_dir: str | os.PathLike[str] | None,
     cache_size: int | str | None,
@@ -496,10 +488,9 @@ def _checked_options(
     cache_key: Any,
 ) -> dict[str, Any]:
     """Check the arguments, and make their paths absolute so that any process reads them alike."""
+    folder = None if cache_dir is None else absolute(values.as_path("cache_dir", cache_dir))
     return {
-        "cache_dir": None
-        if cache_dir is None
-        else absolute(values.as_path("cache_dir", cache_dir)),
+        "cache_dir": folder,
         "cache_size": values.as_optional_size("cache_size", cache_size),
         "counts": checked_counts(counts),
         "timeout_s": values.as_number("timeout_s", timeout_s, positive=True),

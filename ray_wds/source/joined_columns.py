@@ -8,10 +8,7 @@ import numpy as np
 
 from ray_wds.base.errors import ShardError, tidy
 from ray_wds.shards.field_values import locate
-from ray_wds.shards.readers import (
-    Fields,
-    InPlaceReader,
-)
+from ray_wds.shards.readers import Fields, InPlaceReader
 from ray_wds.shards.shard import Sample
 from ray_wds.source.joined import LOADED_AT_ONCE, JoinedReader, Member, Take
 from ray_wds.source.joins import lowered, wanted_of_each
@@ -99,12 +96,8 @@ class JoinedColumns(ShardColumns):
         found = []
         for member in self._members[1:]:
             join = member.side.join
-            if (
-                join
-                and join.missing == "keep"
-                and len(join.among) < 2
-                and member.side in self.sides.used
-            ):
+            is_kept = join and join.missing == "keep" and len(join.among) < 2
+            if is_kept and member.side in self.sides.used:
                 side = member.opened
                 is_matched = max(side.find(self.keys(False).to_pylist()), default=ABSENT) != ABSENT
                 example = f"{side.name} begins with {side.key(0)!r}" if len(side) else ""

@@ -46,11 +46,6 @@ class Only(NamedTuple):
         return f"only({', '.join(map(repr, self.fields))})"
 
 
-def restored(stored: Mapping[str, Any]) -> Join | Only:
-    """Undo `_asdict`."""
-    return Join(**stored) if "patterns" in stored else Only(**stored)
-
-
 def checked_names(what: str, names: Iterable[Any]) -> tuple[str, ...]:
     names = tuple(names)
     if not names or not all(isinstance(name, str) and name for name in names):

@@ -13,8 +13,8 @@ from ray_wds.base.errors import ConfigError, ShardError
 from ray_wds.base.locks import cached_property
 from ray_wds.shards.offsets import Summary
 from ray_wds.shards.readers import Shard, any_is_fetched
-from ray_wds.source import count_files
-from ray_wds.source.count_files import check_listing
+from ray_wds.source import count_formats
+from ray_wds.source.count_files import check_listing, discover
 from ray_wds.source.count_formats import CountFile, Match
 from ray_wds.source.ranges import Ranges
 from ray_wds.source.scan import (
@@ -39,7 +39,7 @@ class Listing:
     """Lists and counts shards, and holds them to their counts when they are opened.
 
     Args:
-        listed: Gives the shards, if the pattern is a view's file.
+        listed: Gives the shards, if a view's file names them.
         is_whole: Whether all samples are wanted. A view may do without a scan of the tars.
 
     Attributes:
@@ -81,8 +81,8 @@ class Listing:
             found = expand(pattern, self.storage.fetcher, shards_by_name)
             check_listing(pattern, found, self.storage, trust_counts=self._given is True)
             for url in found:
-                if ".json" in url and count_files.is_count_file(url):
-                    listing = count_files.load(url, self.storage.fetcher, locate=True)
+                if ".json" in url and count_formats.is_count_file(url):
+                    listing = count_formats.load(url, self.storage.fetcher, locate=True)
                     self._listing_files[len(urls)] = listing
                     urls += listing.names
                 else:
@@ -248,16 +248,16 @@ class Listing:
             census.declare(slice(first, first + len(listing.names)), listing)
         rest = np.flatnonzero(census.counts == UNKNOWN).tolist()
         if self._given is True:
-            for match in count_files.discover(self.urls, rest, self.storage):
+            for match in discover(self.urls, rest, self.storage):
                 census.declare(*match)
         else:
             census.declare(*self._match_given(rest))
 
     def _match_given(self, shards: list[int]) -> Match:
         if isinstance(self._given, Mapping):
-            given = count_files.for_look_up(dict(self._given), "counts=", self.storage.fetcher)
+            given = count_formats.for_look_up(dict(self._given), "counts=", self.storage.fetcher)
         else:
-            given = count_files.load(str(self._given), self.storage.fetcher)
+            given = count_formats.load(str(self._given), self.storage.fetcher)
         names = [file_name(self.urls[shard]) for shard in shards]
         matched, facts = given.match(shards, names, file_name)
         if len(set(names)) < len(names):  # their folders may tell them apart

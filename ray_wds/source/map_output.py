@@ -179,10 +179,8 @@ class MapOutput:
                         return tally
             return None
 
-        tallies = zip(
-            numbers, for_each_shard("Checking", urls, storage, tally_if_whole), strict=True
-        )
-        finished = {number: tally for number, tally in tallies if tally is not None}
+        tallies = for_each_shard("Checking", urls, storage, tally_if_whole)
+        finished = {number: tally for number, tally in zip(numbers, tallies, strict=True) if tally}
         self.discard([number for number in numbers if number not in finished], storage)
         self._remove_records(set(map(self._record_name, finished)), storage)
         return finished

@@ -52,7 +52,7 @@ class Mix(DataSource):
             source = source if isinstance(source, DataSource) else DataSource(source)
             parts += [dataclasses.replace(part, label=name) for part in source.parts]
         self.parts = tuple(parts)
-        self._weights = checked_weights(list(sources), weights)
+        self._weights = _checked_weights(list(sources), weights)
         if one_per_step is not None:
             self._one_per_step = self._by_source = as_switch("one_per_step", one_per_step)
 
@@ -69,10 +69,8 @@ class Mix(DataSource):
     @property
     def weights(self) -> dict[str, float]:
         """Each source's share. They add up to 1."""
-        sources = self.sources.items()
-        weights = self._weights or {
-            name: int(each.shard_list.counts.sum()) for name, each in sources
-        }
+        sizes = ((name, int(each.shard_list.counts.sum())) for name, each in self.sources.items())
+        weights = self._weights or dict(sizes)
         total = sum(weights.values())
         return {name: weight / (total or 1) for name, weight in weights.items()}
 
@@ -86,10 +84,9 @@ class Mix(DataSource):
 
     def with_weights(self, weights: Mapping[str, Any]) -> "Mix":
         """Return a mixture of the same sources. Those that are left out keep the weights given."""
-        names = list(dict.fromkeys(str(part.label) for part in self.parts))
         merged = {**(self._weights or {}), **weights} if isinstance(weights, Mapping) else weights
         changed = copy.copy(self)
-        vars(changed)["_weights"] = checked_weights(names, merged)
+        vars(changed)["_weights"] = _checked_weights(list(self.sources), merged)
         return changed
 
     def with_one_per_step(self) -> "Mix":
@@ -114,15 +111,11 @@ class Mix(DataSource):
     __radd__ = __add__
 
     def __repr__(self) -> str:
-        described: dict[Any, list[str]] = {}
-        for part in self.parts:
-            described.setdefault(part.label, []).append(str(part))
-        sources = ", ".join(f"{name!r}: {' + '.join(each)}" for name, each in described.items())
         steps = ", one_per_step=True" if self._by_source else ""
-        return f"Mix({{{sources}}}, weights={self._weights}{steps})"
+        return f"Mix({self.sources}, weights={self._weights}{steps})"
 
 
-def checked_weights(names: list[str], weights: Any) -> dict[str, float] | None:
+def _checked_weights(names: list[str], weights: Any) -> dict[str, float] | None:
     if weights is None:
         return None
     if not isinstance(weights, Mapping):

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ray_wds.base.errors import tidy
-from ray_wds.base.values import format_size
+from ray_wds.base.values import format_count, format_size
 from ray_wds.shards.compression import FREE_UNPACK_BYTES, MAX_UNPACK_RATIO
 from ray_wds.shards.offsets import Summary
 from ray_wds.shards.readers import KeptOffsets, Shard, tar_reader
@@ -121,7 +121,7 @@ class Download(NamedTuple):
         return cls(round(scale * len(pending)), round(scale * size))
 
     def __str__(self) -> str:
-        shards = f"{self.shards:,} shard" + "s" * (self.shards != 1)
+        shards = format_count(self.shards, "shard")
         size = f", about {format_size(self.size)}" if self.size else " whole"
         return f"Counting means reading {shards}{size}, or only the headers if members are large."
 

@@ -38,9 +38,8 @@ if TYPE_CHECKING:
     from ray_wds.source.view import View
     from ray_wds.views.buckets import Sorting
     from ray_wds.views.grouping import Rule
-    from ray_wds.views.items import Items
     from ray_wds.views.operations import Operation
-    from ray_wds.views.selection import Selection
+    from ray_wds.views.selection import Items, Selection
 
 _UNPACKED_BUDGET_BYTES = 512 << 20
 
@@ -58,7 +57,7 @@ class Part:
 
     @cached_property
     def listing(self) -> Listing:
-        listed = (lambda: self.view.file.urls) if is_view_file(self.patterns[0]) else None
+        listed = (lambda: self.view.file.shards.urls) if is_view_file(self.patterns[0]) else None
         storage, counts = Storage.of(self.options, self.session), self.options["counts"]
         return Listing(self.patterns, counts, storage, listed, is_whole=not self.operations)
 
@@ -154,19 +153,16 @@ class ShardList:
     @cached_property
     def counts(self) -> np.ndarray:
         """The items of each shard."""
-        counts = self._count_items()
-        for part in self.parts:
-            part.check_keys(may_fetch=False)
-        return counts
-
-    def _count_items(self) -> np.ndarray:
         if self.is_whole:
-            return self.sample_counts
-        counts = np.array([selection.items for selection in self.selections], np.int64)
-        if not counts.any():
+            counts = self.sample_counts
+        else:
+            counts = np.array([selection.items for selection in self.selections], np.int64)
+        if not self.is_whole and not counts.any():
             rows = sum(selection.rows for selection in self.selections)
             hint = " A key is a member's name up to its first dot." if "keys=" in str(self) else ""
             raise ConfigError(f"{self} selects none of the {rows:,} samples.{hint}")
+        for part in self.parts:
+            part.check_keys(may_fetch=False)
         return counts
 
     @property
@@ -240,7 +236,7 @@ class ShardList:
         """A digest of the shards' file names and of what is selected. It stays when they move."""
         of_shards = self._digest_with(self.counts)
         digests = [] if self.is_whole else [selection.digest for selection in self.selections]
-        digests += [1] * self._by_source
+        digests += [1] if self._by_source else []
         if not any(digests):
             return of_shards
         return digest(of_shards + np.array(digests, "<u8").tobytes().hex())[:16]
@@ -307,7 +303,7 @@ class ShardList:
         items = self._unpacked.get(shard)
         if items is not None:
             return items
-        from ray_wds.views.items import Items
+        from ray_wds.views.selection import Items
 
         part, number = self.locate(shard)
         items = Items.of(part.view.in_tar(number))
@@ -328,20 +324,18 @@ class ShardList:
 
     def pieces(self, shard: int, items: range) -> list[list[tuple[int, dict[str, Any]]]]:
         """Return the samples of some items, by the source's own order, with what each carries."""
-        own, names = None if self.is_whole else self.items(shard), [dict[str, Any]()] * len(items)
+        names = [dict[str, Any]()] * len(items)
         if self.has_buckets:
             (part, number), sorting = self.locate(shard), self._sortings[shard]
             buckets = sorting.numbers(part.view.in_tar(number))[items]
             names = [{"__bucket__": sorting.names[bucket]} for bucket in buckets]
-        if own is None:
+        if self.is_whole:
             return [[pair] for pair in zip(items, names, strict=True)]
-        return [
-            [
-                (n, marks | name)
-                for n, marks in zip(own.samples[each].tolist(), own.marks_of(each), strict=True)
-            ]
-            for each, name in zip(map(own.pieces, items), names, strict=True)
-        ]
+        own, groups = self.items(shard), []
+        for pieces, name in zip(map(own.pieces, items), names, strict=True):
+            marks = [each | name for each in own.marks_of(pieces)]
+            groups.append(list(zip(own.samples[pieces].tolist(), marks, strict=True)))
+        return groups
 
     def resolved(self, step: Step) -> Step:
         """Turn a step's items into samples. The main process does, since a table may be fetched."""
@@ -363,9 +357,8 @@ class ShardList:
             )
         if any(own.marks for own in items.values()):
             marks = [of_piece for own, each in pieces for of_piece in own.marks_of(each)]
-            step = step._replace(
-                marks=list(map(operator.or_, marks, step.marks)) if step.marks else marks
-            )
+            marks = list(map(operator.or_, marks, step.marks)) if step.marks else marks
+            step = step._replace(marks=marks)
         return step
 
     @cached_property
@@ -385,9 +378,8 @@ class ShardList:
                 )
             own = slice(len(sortings), len(sortings) + sum(len(p.listing.urls) for p in parts))
             rule, selections, urls = rules.pop(), self.selections[own], self.urls[own]
-            sortings += [
-                Sorting.of(rule, selections, urls) if rule else Sorting.whole(label)
-            ] * len(urls)
+            sorting = Sorting.of(rule, selections, urls) if rule else Sorting.whole(label)
+            sortings += [sorting] * len(urls)
         return sortings
 
     @cached_property
@@ -400,10 +392,8 @@ class ShardList:
         """The parts' first sides and the files of those, then their second sides, and so on."""
         levels = itertools.zip_longest(*(part.sides.all[1:] for part in self.parts if part.sides))
         joins = [list(filter(None, level)) for level in levels]
-        files = ((s.url(n) for s in sides for n in range(len(s.numbers))) for sides in joins)
-        return [
-            (sides, list(dict.fromkeys(urls))) for sides, urls in zip(joins, files, strict=True)
-        ]
+        files = ([s.url(n) for s in sides for n in range(len(s.numbers))] for sides in joins)
+        return [(its, list(dict.fromkeys(urls))) for its, urls in zip(joins, files, strict=True)]
 
     def _digest_with(self, counts: np.ndarray) -> str:
         names = digest("\0".join(map(file_name, self.urls)))

@@ -11,6 +11,7 @@ from ray_wds.shards.field_values import encode_field
 from ray_wds.shards.offsets import key_and_field
 from ray_wds.shards.tar import MAX_HEADER_BYTES
 from ray_wds.shards.tar_plain import TAR_BLOCK
+from ray_wds.source.joins import is_reserved
 from ray_wds.storage.fetcher import Fetcher
 from ray_wds.storage.locations import scheme
 
@@ -34,7 +35,7 @@ def encoded_fields(
     fields: dict[str, Any] = {}
     spellings: dict[str, str] = {}
     for field, value in sample.items():
-        if isinstance(field, str) and field.startswith("__") and field.endswith("__"):
+        if isinstance(field, str) and is_reserved(field):
             continue
         if not isinstance(field, str) or field.startswith("_") or not reads_back(key, field):
             raise SampleError(

@@ -36,19 +36,13 @@ from ray_wds.views.columns import keys_of, loaded_offsets
 from ray_wds.views.key_index import KeyIndex
 from ray_wds.views.side_table import SideTable
 
-_FILES_PROBED = 16
+FILES_PROBED = 16
 _LEAST_BYTES = 64 << 10  # that a file counts for, since a process can map only so many
 _LOCKS = 64
 
 
 class SideListing(Listing):
     """Lists shards or tables. Neither is ever counted."""
-
-    def __init__(
-        self, patterns: tuple[str, ...], counts: Any, storage: Storage, urls: list[str] | None
-    ) -> None:
-        super().__init__(patterns, counts, storage, is_whole=False)
-        self._urls, self.is_vouched_for = urls, urls is not None
 
     @cached_property
     def has_tables(self) -> bool:
@@ -66,8 +60,6 @@ class SideListing(Listing):
         return self.storage.stat(self.urls[0]).size or 0 if len(self.urls) > 1 else 0
 
     def _list(self) -> list[str]:
-        if self._urls is not None:
-            return self._urls
         if any(file_name(pattern) == INDEX_NAME for pattern in self.patterns):
             return super()._list()
         found = [url for pattern in self.patterns for url in self._expanded(pattern)]
@@ -168,9 +160,9 @@ class Side:
         about = self.listing.shard(number, storage, None)
         return self.listing.ranges.reader(number, about) if by_range else tar_reader(about)
 
-    def open(self, shard: int, storage: Storage) -> SideTable | TarKeys:
+    def open(self, shard: int, storage: Storage | None = None) -> SideTable | TarKeys:
         """Return a shard's table, or its tar's keys. Any thread may, and it may use the network."""
-        number = self.numbers[shard]
+        number, storage = self.numbers[shard], storage or self.listing.storage
         file = number, storage.stat(self.url(shard)).version
         with self._opening[number % _LOCKS]:
             opened = self._kept.get(file)
@@ -212,7 +204,7 @@ class Side:
     def _kinds(self) -> dict[str, list[str]]:
         """The types that each column of a CSV spells in all the probed files."""
         common: dict[str, list[str]] = {}
-        for number in _probed(len(self.listing.urls)):
+        for number in probed(len(self.listing.urls)):
             table = self._table(self.listing.urls[number], self.listing.storage)
             for column, kinds in table.kinds.items():
                 common[column] = [kind for kind in common.get(column, kinds) if kind in kinds]
@@ -258,7 +250,7 @@ class Sides:
         for side in used:
             side.listing.check_present()
             if side.has_tables:
-                side.open(0, side.listing.storage)
+                side.open(0)
         return used
 
     @property
@@ -285,10 +277,10 @@ class Sides:
                 self._check_fields(side)
             elif wanted:
                 given[side], unsure[side] = frozenset(), wanted
-        for shard in _probed(len(self.all[0].numbers)) if unsure else ():
+        for shard in probed(len(self.all[0].numbers)) if unsure else ():
             has_rows = True
             for side, wanted in unsure.items():
-                opened = side.open(shard, side.listing.storage)
+                opened = side.open(shard)
                 given[side] = wanted & lowered([*side.names_in(opened), *(given[side] or ())])
                 has_rows &= len(opened) > 0
             found = {name for names in given.values() for name in names or ()}
@@ -298,8 +290,8 @@ class Sides:
 
     def _check_fields(self, side: Side) -> None:
         lacking, names = dict(side.fields or {}), list[str]()
-        for shard in _probed(len(side.numbers)):
-            opened = side.open(shard, side.listing.storage)
+        for shard in probed(len(side.numbers)):
+            opened = side.open(shard)
             names = opened.names or names
             lacking = {new: old for new, old in lacking.items() if new not in side.names_in(opened)}
             if not lacking:
@@ -311,7 +303,7 @@ class Sides:
 
     def names(self) -> list[str]:
         """List the fields of the first shard, for a message."""
-        sides = (side.names_in(side.open(0, side.listing.storage)) for side in self.all)
+        sides = (side.names_in(side.open(0)) for side in self.all)
         return list(dict.fromkeys(itertools.chain.from_iterable(sides)))
 
 
@@ -324,15 +316,15 @@ def sides_of(
 ) -> Sides:
     """Find the files of the calls in a view's file, and of those after it."""
 
-    def listing(join: Join, urls: list[str] | None = None) -> SideListing:
+    def listing(join: Join, listed: Callable[[], list[str]] | None = None) -> SideListing:
         its = options | {"counts": True} | join.options
         storage = Storage.of(its, own.storage.fetcher.session)
-        return SideListing(join.patterns, its["counts"], storage, urls)
+        return SideListing(join.patterns, its["counts"], storage, listed, is_whole=False)
 
     sides = [Side(own, None, range(len(own.urls)))]
-    for each in stored:
-        if isinstance(each.call, Join):
-            sides.append(Side(listing(each.call, each.urls), each.call, each.numbers, each.check))
+    for call, files, numbers in stored:
+        if isinstance(call, Join):
+            sides.append(Side(listing(call, files.urls.copy), call, numbers, files.check))
     for call in calls:
         if isinstance(call, Join):
             among = [url for patterns in call.among for url in urls_of(patterns)]
@@ -341,8 +333,9 @@ def sides_of(
     return Sides([*(each.call for each in stored), *calls], sides)
 
 
-def _probed(files: int) -> list[int]:
-    return sorted({turn * files // _FILES_PROBED for turn in range(_FILES_PROBED)})
+def probed(files: int) -> list[int]:
+    """Choose a few files that are spread over all."""
+    return sorted({turn * files // FILES_PROBED for turn in range(FILES_PROBED)})
 
 
 def _paired(own: Listing, among: Sequence[str], side: SideListing) -> list[int]:

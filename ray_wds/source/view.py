@@ -18,7 +18,7 @@ from ray_wds.shards.readers import Shard, tar_reader
 from ray_wds.source.joined_columns import JoinedColumns
 from ray_wds.source.listing import Listing
 from ray_wds.source.scan import UNKNOWN
-from ray_wds.source.sides import Sides
+from ray_wds.source.sides import FILES_PROBED, Sides, probed
 from ray_wds.source.view_file import ViewFile, facts_of
 from ray_wds.source.work import AmongRanks, OneByOne, for_each_shard
 from ray_wds.storage.locations import digest, file_name, redact, scheme, unsigned
@@ -31,7 +31,6 @@ from ray_wds.views.selection import Selection
 log = logging.getLogger(__name__)
 
 _RULES = 4  # raise it when an operation's result changes, so that no cache serves the old one
-_SHARDS_PROBED = 16
 _ANY_TEXT = "surrogateescape"  # as file names may be
 
 Found = dict[int, Selection]  # for one shard: the results after so many operations
@@ -81,7 +80,7 @@ class View:
         with self._checking.setdefault(shard, threading.Lock()):
             if shard not in self._in_tar:
                 if self._has_file:
-                    self.file.check(shard, self.listing.storage)
+                    self.file.shards.check(shard, self.listing.storage)
                 with self._columns(shard, self.listing.storage) as columns:
                     self._in_tar[shard] = columns.checked(self.selections[shard], in_table=False)
         self._checking.pop(shard, None)
@@ -143,7 +142,7 @@ class View:
         name = digest("\n".join([self._names[-1], *map(unsigned, listing.urls)]))
         has_memory = any(operation.has_memory for operation in operations)
         try:
-            if len(listing.urls) > _SHARDS_PROBED and not has_memory:
+            if len(listing.urls) > FILES_PROBED and not has_memory:
                 self._probe()
             executor = OneByOne() if has_memory else AmongRanks(name, self._adopt)
             results = for_each_shard(
@@ -161,52 +160,49 @@ class View:
             for split in self.operations:
                 assert isinstance(split, Split)
                 is_kept, depth = split.keeps_shard(url, depth)
-                items *= is_kept
+                items = items if is_kept else 0
             selections.append(Selection.whole(rows)._replace(items=items, splits=depth))
         return selections
 
     def _probe(self) -> None:
         """Find a mistyped column after a few shards, and not after reading them all."""
-        probed: list[Selection] = []
+        results: list[Selection] = []
         needing = [each for each in self.operations if each.needs_columns]
         wanted = {str(column) for each in needing for column in each.columns or ()}
         wanted -= {"__key__", "__url__"}
-        shards = len(self.listing.urls)
-        for turn in range(_SHARDS_PROBED):
-            if wanted <= {name for selection in probed for name in selection.found}:
+        for shard in probed(len(self.listing.urls)):
+            if wanted <= {name for selection in results for name in selection.found}:
                 return
-            shard = turn * shards // _SHARDS_PROBED
-            probed.append(self._remember(shard, self._evaluate(self.listing.storage, shard)))
-        self.check_columns(probed, probed, f" in {_SHARDS_PROBED} shards spread over the set")
+            results.append(self._remember(shard, self._evaluate(self.listing.storage, shard)))
+        self.check_columns(results, results, f" in {FILES_PROBED} shards spread over the set")
 
     def _adopt(self, shard: int, found: Found, _: bytes) -> None:
         for done, selection in found.items():
             self._keep(shard, done, selection)
 
     def _evaluate(self, storage: Storage, shard: int) -> Found:
-        """Go on from the longest beginning of the operations whose result is known."""
         last = len(self.operations)
         with self._columns(shard, storage) as columns:
             selection = self._look_up(shard, last, columns)
             if selection is not None:
                 return {last: selection}
             # The trials of a sweep must not all do the same work.
-            key = self._key(shard, 1)
-            with (
-                storage.cache.alone(key, "views") if self._repeatable else contextlib.nullcontext()
-            ):
-                for done in range(last, 0, -1):
-                    selection = self._look_up(shard, done, columns)
-                    if selection is not None:
-                        break
-                else:
-                    done, selection = 0, self.file.selections[shard] if self._has_file else None
-                found = {done: selection} if done and selection else {}
-                for operation in self.operations[done:]:
-                    self._see(done, columns)
-                    done += 1
-                    found[done] = selection = _apply(operation, selection, columns)
-                    self._keep(shard, done, selection)
+            alone = storage.cache.alone(self._key(shard, 1), "views") if self._repeatable else None
+            with alone or contextlib.nullcontext():
+                return self._apply_the_rest(shard, columns)
+
+    def _apply_the_rest(self, shard: int, columns: ShardColumns) -> Found:
+        """Go on from the longest beginning of the operations whose result is known."""
+        selection = self.file.selections[shard] if self._has_file else None
+        found: Found = {}
+        for done in range(len(self.operations), 0, -1):
+            if known := self._look_up(shard, done, columns):
+                found[done] = selection = known
+                break
+        for at in range(max(found, default=0), len(self.operations)):
+            selection = _apply(self.operations[at], selection, self._see(at, columns))
+            found[at + 1] = selection
+            self._keep(shard, at + 1, selection)
         return found
 
     def _key(self, shard: int, done: int) -> str:
@@ -225,9 +221,8 @@ class View:
 
     def _keep(self, shard: int, done: int, selection: Selection) -> None:
         if done <= self._repeatable:
-            self.listing.storage.cache.write_blob(
-                self._key(shard, done), msgpack.packb(selection, unicode_errors=_ANY_TEXT)
-            )
+            data = msgpack.packb(selection, unicode_errors=_ANY_TEXT)
+            self.listing.storage.cache.write_blob(self._key(shard, done), data)
 
     def _remember(self, shard: int, found: Found) -> Selection:
         for done, selection in found.items():
@@ -237,7 +232,7 @@ class View:
 
     def _no_such_column(self, name: str, where: str) -> ConfigError:
         names: list[str] = []
-        for shard in range(len(self.listing.urls))[:_SHARDS_PROBED]:
+        for shard in range(len(self.listing.urls))[:FILES_PROBED]:
             with self._columns(shard, self.listing.storage) as columns:
                 names = columns.names()
             if len(names) > 2:  # which even an empty shard has
@@ -326,17 +321,13 @@ def _apply(operation: Operation, before: Selection | None, shard: ShardColumns) 
     """Work on the table's rows if they have all that is needed, and else on the tar's."""
     if before is not None and not before.items:  # so nothing need be read
         return before._replace(versions=shard.versions(before.in_table))
-    columns = operation.columns
-    in_table = (
-        (before is None or before.in_table) and columns is not None and shard.table_has(columns)
-    )
+    columns, may_stay = operation.columns, before is None or before.in_table
+    in_table = may_stay and columns is not None and shard.table_has(columns)
     versions = shard.versions(in_table)
     if in_table:
         shard.read_ahead(columns or ())
     keys = shard.keys(in_table)
-    before = (
-        Selection.whole(len(keys), in_table) if before is None else shard.checked(before, in_table)
-    )
+    before = shard.checked(before, in_table) if before else Selection.whole(len(keys), in_table)
     if not len(keys):
         return _finished(before._replace(versions=versions), shard)
 

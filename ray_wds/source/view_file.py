@@ -4,7 +4,7 @@ import os
 import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgpack
 
@@ -32,38 +32,49 @@ Facts = tuple[int | None, str]  # a shard's size and mark
 
 
 @dataclass(frozen=True)
-class StoredCall:
+class StoredFiles:
+    """The shards or the side that a view's file names, as they were when it was written."""
+
+    view: str
+    urls: list[str]
+    facts: list[Facts] | None  # which the second release did not store
+
+    @classmethod
+    def parse(cls, names: list[bytes], facts: list[Facts] | None, file: Locator) -> "StoredFiles":
+        urls = [file.locate(os.fsdecode(name), file.folder) for name in names]
+        return cls(redact(file.url), urls, facts)
+
+    def check(self, number: int, storage: Storage) -> None:
+        if self.facts:
+            pairs = zip(self.facts[number], facts_of(self.urls[number], storage), strict=True)
+            if any(then and now and then != now for then, now in pairs):
+                raise _changed(redact(self.urls[number]), self.view)
+
+
+class StoredCall(NamedTuple):
     """A call of `only`, or one of `join` with its files and the number of each shard's."""
 
     call: Join | Only
-    view: str
-    urls: list[str]
+    files: StoredFiles
     numbers: list[int]
-    facts: list[Facts]
 
     @classmethod
-    def parse(cls, stored: dict[str, Any], locator: Locator) -> "StoredCall":
-        view = redact(locator.url)
+    def parse(cls, stored: dict[str, Any], file: Locator) -> "StoredCall":
+        files = StoredFiles.parse(stored.get("files", []), stored.get("facts"), file)
         if "only" in stored:
-            return cls(Only(0, tuple(stored["only"])), view, [], [], [])
-        urls = [locator.locate(os.fsdecode(name), locator.folder) for name in stored["files"]]
-        join = Join(0, tuple(urls[:1]), stored["key"], stored["fields"], stored["missing"], {})
-        return cls(join, view, urls, stored["numbers"], stored["facts"])
-
-    def check(self, number: int, storage: Storage) -> None:
-        _check(self.urls[number], self.facts[number], storage, self.view)
+            return cls(Only(0, tuple(stored["only"])), files, [])
+        asked = stored["key"], stored["fields"], stored["missing"]
+        return cls(Join(0, tuple(files.urls[:1]), *asked, {}), files, stored["numbers"])
 
 
 @dataclass(frozen=True)
 class ViewFile:
     """The shards of a view, what it takes from each, and marks of their content."""
 
-    name: str
     digest: str
-    urls: list[str]
+    shards: StoredFiles
     selections: list[Selection]
     content: Content
-    facts: list[Facts] | None  # which the second release did not store
     calls: list[StoredCall]
 
     @classmethod
@@ -78,41 +89,27 @@ class ViewFile:
                 raise ShardError(f"{redact(url)} has format {stored['format']}. Upgrade ray_wds.")
             selections = list(map(Selection.from_list, stored["selections"]))
             locator = Locator(url)
-            urls = [locator.locate(os.fsdecode(name), locator.folder) for name in stored["shards"]]
+            shards = StoredFiles.parse(stored["shards"], stored.get("facts"), locator)
             content = Content(marks=tuple(stored["marks"]))
             calls = [StoredCall.parse(each, locator) for each in stored.get("joins", ())]
-            if len(urls) != len(selections):
+            if len(shards.urls) != len(selections):
                 raise ValueError("its lists differ in length")
         except (ValueError, LookupError, TypeError) as error:
             raise ShardError(
                 f"{redact(url)} is damaged, or not from `ray-wds select` ({error}). Write it again."
             ) from None
-        name, facts = digest(f"{head.hex()} {len(body)}"), stored.get("facts")
-        return cls(redact(url), name, urls, selections, content, facts, calls)
+        return cls(digest(f"{head.hex()} {len(body)}"), shards, selections, content, calls)
 
     def check_shards(self, listing: Listing) -> None:
         """Check the local shards and a few remote ones. The rest is checked when first read."""
-        sampler = ContentSampler(self.urls, listing.storage, measure=str)
+        sampler = ContentSampler(self.shards.urls, listing.storage, measure=str)
         for index in sampler.sample(patient=True).other_marks(self.content):
-            raise _changed(sampler.names[index], self.name)
+            raise _changed(sampler.names[index], self.shards.view)
         listing.check_present()
-        for shard, url in enumerate(self.urls):
-            if not scheme(url):
-                self.check(shard, listing.storage)
-        for each in self.calls:
-            for number, url in enumerate(each.urls):
-                if not scheme(url) and os.path.exists(url):  # `only` may do without it
-                    each.check(number, listing.storage)
-
-    def check(self, shard: int, storage: Storage) -> None:
-        if self.facts:
-            _check(self.urls[shard], self.facts[shard], storage, self.name)
-
-
-def _check(url: str, facts: Facts, storage: Storage, view: str) -> None:
-    pairs = zip(facts, facts_of(url, storage), strict=True)
-    if any(then and now and then != now for then, now in pairs):
-        raise _changed(redact(url), view)
+        for files in (self.shards, *(each.files for each in self.calls)):
+            for number, url in enumerate(files.urls):
+                if not scheme(url) and os.path.exists(url):  # `only` may do without a side
+                    files.check(number, listing.storage)
 
 
 def _changed(shard: str, view: str) -> ShardError:
@@ -127,6 +124,11 @@ def facts_of(url: str, storage: Storage) -> Facts:
         return stat.size, UNKNOWN
 
 
+def _facts_of_all(what: str, urls: list[str], storage: Storage) -> list[Facts]:
+    facts = for_each_shard(f"Marking {what}", urls, storage, lambda its, n: facts_of(urls[n], its))
+    return list(facts)
+
+
 def save(shards: Any, path: Any) -> None:
     """Compute a `ShardList` and write it, but first refuse what no file can be written for."""
     path, urls = checked_target(path), shards.urls
@@ -139,11 +141,6 @@ def save(shards: Any, path: Any) -> None:
     shards.check_sides()
     for part in shards.parts:
         part.check_keys(may_fetch=True)
-
-    def mark(storage: Storage, shard: int) -> Facts:
-        return facts_of(urls[shard], storage)
-
-    facts = for_each_shard("Marking shards", urls, shards.storage, mark)
     selections = [
         each._replace(versions=("", ""), lacks_end_blocks=False, notes=())
         for each in shards.selections
@@ -154,7 +151,7 @@ def save(shards: Any, path: Any) -> None:
         "shards": names,
         "selections": olds if all(olds) else selections,
         "marks": shards.content.sample(patient=True).marks,
-        "facts": list(facts),
+        "facts": _facts_of_all("shards", urls, shards.storage),
     }
     body = msgpack.packb(stored | {"joins": joins} if joins else stored)
     with Handle.in_memory([_head(body), body]) as file:
@@ -188,11 +185,7 @@ def _stored_files(sides: Sequence[Any], path: str) -> dict[str, Any]:
     urls = list(dict.fromkeys(of_each))
     numbers = {url: number for number, url in enumerate(urls)}
     names = [stored_name(url, path) for url in urls]
-
-    def mark(storage: Storage, number: int) -> Facts:
-        return facts_of(urls[number], storage)
-
-    facts = list(for_each_shard("Marking sides", urls, sides[0].listing.storage, mark))
+    facts = _facts_of_all("sides", urls, sides[0].listing.storage)
     return {"files": names, "numbers": [numbers[url] for url in of_each], "facts": facts}
 
 

@@ -6,6 +6,7 @@ import threading
 import time
 from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from typing import Any, TypeVar
 
 from ray_wds.base import job
@@ -52,13 +53,10 @@ class Executor:
         local = _in_processes([i for i in indexes if not scheme(urls[i])], storage, work)
         counting = storage.reporting_to(progress.add_bytes)
         remote = _in_threads([i for i in indexes if scheme(urls[i])], counting, work)
-        try:
+        with closing(remote), closing(local):
             for index in indexes:
                 yield next(remote if scheme(urls[index]) else local)
                 progress.advance()
-        finally:
-            local.close()
-            remote.close()
 
 
 class OneByOne(Executor):
@@ -93,10 +91,8 @@ class AmongRanks(Executor):
         self._adopt, self._extra = adopt, extra
         self._store = job.store()
         if self._store is not None:
-            self._prefix, (self.rank, self.ranks) = (
-                f"ray_wds/{job.next_turn(name)}",
-                job.rank_and_size(),
-            )
+            self._prefix = f"ray_wds/{job.next_turn(name)}"
+            self.rank, self.ranks = job.rank_and_size()
 
     def map(
         self, indexes: range, urls: Sequence[str], storage: Storage, work: Work[T], progress: Task
@@ -166,11 +162,8 @@ def _in_processes(indexes: list[int], storage: Storage, work: Work[T]) -> Genera
         done += 1
     rest = indexes[done:]
     processes = min(max(2, usable_cores()), _THREADS, len(rest))
-    pool = WorkerPool(functools.partial(work, storage), processes)
-    try:
+    with closing(WorkerPool(functools.partial(work, storage), processes)) as pool:
         yield from pool.map(rest)
-    finally:
-        pool.close()
 
 
 def _in_threads(indexes: list[int], storage: Storage, work: Work[T]) -> Generator[T, None, None]:

@@ -154,9 +154,11 @@ class ShardColumns(contextlib.ExitStack):
         for row in range(min(len(self._offsets), _SAMPLES_DESCRIBED)):
             fields = self._offsets.look_up(row)[1]
             names |= dict.fromkeys(fields)
-            with contextlib.suppress(ValueError):
-                about = self._json_of(row) if "json" in fields else None
-                names |= dict.fromkeys(about if isinstance(about, dict) else [])
+            if "json" in fields:
+                with contextlib.suppress(ValueError):
+                    (sample,) = self._own_samples(np.array([row]), ["json"])
+                    about = plain_value("json", sample["json"])
+                    names |= dict.fromkeys(about if isinstance(about, dict) else [])
         return [*names, str(KEY), str(URL)]
 
     def _count(self) -> int:
@@ -183,10 +185,6 @@ class ShardColumns(contextlib.ExitStack):
     @cached_property
     def _tar_keys(self) -> pa.Array:
         return keys_of(self._offsets)
-
-    def _json_of(self, row: int) -> Any:
-        (sample,) = self._own_samples(np.array([row]), ["json"])
-        return plain_value("json", sample["json"])
 
     def _fields_for(self, columns: list[Column], rows: np.ndarray) -> list[str]:
         """List the fields whose content these columns need."""
@@ -234,21 +232,26 @@ class ShardColumns(contextlib.ExitStack):
         values: list[list[Any]] = [[] for _ in columns]
         unreadable = []
         for sample in samples:
-            decoded: dict[tuple[str | None, bool], Any] = {(None, False): None}
+            contents: dict[str, Any] = {}  # by field
+            facts: dict[str, Any] = {}
             for column, found in zip(columns, values, strict=True):
                 field, path = locate(column.path, sample)
-                what = field, bool(path and field and fields_among([field]))
-                if field is not None and what not in decoded:
+                if field is None:
+                    found.append(None)
+                    continue
+                wants_fact = bool(path and fields_among([field]))
+                known = facts if wants_fact else contents
+                if field not in known:
                     try:
-                        value = plain_value(field, sample[field])
-                        is_file = what[1] and isinstance(value, bytes)
-                        decoded[what] = facts_of(field, value) if is_file else value
+                        known[field] = plain_value(field, sample[field])
+                        if wants_fact and isinstance(known[field], bytes):
+                            known[field] = facts_of(field, known[field])
                     except ConfigError:
                         raise
                     except ValueError as error:
-                        decoded[what] = None
+                        known[field] = None
                         unreadable.append(f"{sample['__key__']}.{field} ({error})")
-                found.append(_follow(decoded[what], path))
+                found.append(_follow(known[field], path))
         if unreadable:
             lost = f"{len(unreadable):,} members of {self.name} cannot be decoded"
             log.warning("%s", tidy(f"{lost}, and count as missing. The first: {unreadable[0]}."))

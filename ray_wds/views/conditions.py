@@ -81,7 +81,7 @@ class Condition:
             raise self._too_deep() from None
         self.columns: list[Column] = []
         is_test = isinstance(tree, ast.BoolOp | ast.Compare) or _is_negation(tree)
-        self._term = (self._boolean if is_test or not is_value else self._value)(tree, 0)
+        self._term = self._value(tree, 0) if is_value and not is_test else self._boolean(tree, 0)
         self.spelling = ast.dump(tree)
         if not self.columns:
             raise self._error("names no column")
@@ -112,7 +112,7 @@ class Condition:
             links = zip([node.left, *node.comparators], node.ops, node.comparators, strict=False)
             return _joined(pc.and_kleene, [self._comparison(*link, depth + 1) for link in links])
         value = self._value(node, depth + 1)
-        if self._column(node) is None:
+        if _column(node) is None:
             raise self._error(f"has {self._quoted(node)} where a comparison belongs")
         return lambda columns: as_booleans(value(columns))
 
@@ -120,7 +120,8 @@ class Condition:
         first = self._value(left, depth)
         is_negated = isinstance(op, ast.IsNot | ast.NotEq | ast.NotIn)
         finish = pc.invert if is_negated else lambda result: result
-        if _is_none(right) and isinstance(op, ast.Is | ast.IsNot | ast.Eq | ast.NotEq):
+        is_with_none = isinstance(right, ast.Constant) and right.value is None
+        if is_with_none and isinstance(op, ast.Is | ast.IsNot | ast.Eq | ast.NotEq):
             return lambda columns: finish(is_none(first(columns)))
         if isinstance(op, ast.In | ast.NotIn):
             if isinstance(right, ast.List | ast.Tuple | ast.Set):
@@ -137,24 +138,24 @@ class Condition:
         """Return a term that gives a `Value`."""
         if depth > MAX_CONDITION_DEPTH:
             raise self._too_deep()
-        column = self._column(node)
+        column = _column(node)
         if column is not None:
             if column not in self.columns:
                 self.columns.append(column)
             return operator.itemgetter(column)
-        if isinstance(node, ast.BinOp) and type(node.op) in _ARITHMETIC:
-            return self._computed(_ARITHMETIC[type(node.op)], [node.left, node.right], depth)
-        if isinstance(node, ast.UnaryOp) and isinstance(node.op, ast.USub):
-            return self._computed(operator.neg, [node.operand], depth)
-        name, arguments = _call(node)
-        if name == "abs" and len(arguments) == 1:
-            return self._computed(abs, arguments, depth)
-        if name in ("min", "max") and len(arguments) > 1:
-            pick = np.minimum if name == "min" else np.maximum
-            return self._computed(functools.partial(extreme, pick), arguments, depth)
-        if name == "len" and len(arguments) == 1 and self._column(arguments[0]):
-            measured = self._value(arguments[0], depth + 1)
-            return lambda columns: length(measured(columns))
+        match node:
+            case ast.BinOp(left, op, right) if type(op) in _ARITHMETIC:
+                return self._computed(_ARITHMETIC[type(op)], [left, right], depth)
+            case ast.UnaryOp(ast.USub(), operand):
+                return self._computed(operator.neg, [operand], depth)
+            case ast.Call(ast.Name("abs"), [argument], []):
+                return self._computed(abs, [argument], depth)
+            case ast.Call(ast.Name("min" | "max" as name), arguments, []) if len(arguments) > 1:
+                pick = np.minimum if name == "min" else np.maximum
+                return self._computed(functools.partial(extreme, pick), arguments, depth)
+            case ast.Call(ast.Name("len"), [argument], []) if _column(argument):
+                measured = self._value(argument, depth + 1)
+                return lambda columns: length(measured(columns))
         constant = self._constant(node)
         return lambda _: constant
 
@@ -163,22 +164,12 @@ class Condition:
         return lambda columns: compute(function, [term(columns) for term in terms])
 
     def _constant(self, node: ast.expr) -> Any:
-        if isinstance(node, ast.UnaryOp) and isinstance(node.op, ast.USub):
-            number = node.operand.value if isinstance(node.operand, ast.Constant) else None
-            if isinstance(number, int | float):
+        match node:
+            case ast.UnaryOp(ast.USub(), ast.Constant(int() | float() as number)):
                 return -number
-        if isinstance(node, ast.Constant) and isinstance(node.value, str | bytes | int | float):
-            return node.value
+            case ast.Constant(str() | bytes() | int() | float() as value):
+                return value
         raise self._error(f"cannot hold {self._quoted(node)} there. It may use {_ALLOWED}")
-
-    def _column(self, node: ast.expr) -> Column | None:
-        name, arguments = _call(node)
-        if name in ("size", "column") and len(arguments) == 1:
-            text = arguments[0].value if isinstance(arguments[0], ast.Constant) else None
-            path = tuple(text.split(".")) if isinstance(text, str) else _path(arguments[0])
-            return None if path is None else Column(path, is_size=name == "size")
-        path = _path(node)
-        return None if path is None else Column(path)
 
     def _quoted(self, node: ast.expr) -> str:
         return f"`{shortened(ast.get_source_segment(self._source, node) or '', 60)}`"
@@ -228,6 +219,18 @@ def _parsed(text: str) -> Condition:
     return Condition(text, is_value=True)
 
 
+def _column(node: ast.expr) -> Column | None:
+    """Read a path, size(jpg) or column("odd name")."""
+    match node:
+        case ast.Call(ast.Name("size" | "column" as name), [ast.Constant(str() as text)], []):
+            return Column(tuple(text.split(".")), is_size=name == "size")
+        case ast.Call(ast.Name("size" | "column" as name), [argument], []):
+            path, is_size = _path(argument), name == "size"
+        case _:
+            path, is_size = _path(node), False
+    return None if path is None else Column(path, is_size)
+
+
 def _path(node: ast.expr) -> tuple[str, ...] | None:
     """Read json.width, json["odd name"] or json.boxes[0]."""
     parts: list[str] = []
@@ -242,18 +245,8 @@ def _path(node: ast.expr) -> tuple[str, ...] | None:
     return (node.id, *parts)
 
 
-def _call(node: ast.expr) -> tuple[str | None, list[ast.expr]]:
-    if isinstance(node, ast.Call) and isinstance(node.func, ast.Name) and not node.keywords:
-        return node.func.id, node.args
-    return None, []
-
-
 def _is_negation(node: ast.expr) -> bool:
     return isinstance(node, ast.UnaryOp) and isinstance(node.op, ast.Not)
-
-
-def _is_none(node: ast.expr) -> bool:
-    return isinstance(node, ast.Constant) and node.value is None
 
 
 def _joined(join: Any, terms: list[Term]) -> Term:

@@ -23,6 +23,7 @@ from ray_wds.views.selection import hash_values
 
 _SUFFIXES = (".txt", ".npy", ".parquet")
 _CHUNK_KEYS = 1 << 14  # a whole list as Python objects would take many times its file's size
+_UNREAD = np.empty(0, "S16")  # a list that has been read is never empty
 _HEX_DIGITS = np.frombuffer(b"0123456789abcdef", np.uint8)
 
 
@@ -32,7 +33,7 @@ class KeyList:
     def __init__(self, keys: Any, column: str) -> None:
         self._column = column
         self._location: str | None = None
-        self._sorted: np.ndarray | None = None
+        self._sorted = _UNREAD
         if isinstance(keys, str | os.PathLike):
             self._location = absolute(as_path("keys", keys))
             if not split_query(self._location)[0].lower().endswith(_SUFFIXES):
@@ -48,26 +49,25 @@ class KeyList:
         return redact(self._location) if self._location else f"{len(self):,} values"
 
     def __len__(self) -> int:
-        return len(self._keys)
+        return len(self._sorted)
 
     def load(self, fetcher: Fetcher) -> str:
         """Make the keys ready, and return a digest of them."""
-        if self._sorted is None:
-            assert self._location is not None
+        if self._location and not len(self):
             try:
                 self._sorted = _unique_hashes(self._read(self._location, fetcher))
             except ConfigError:
                 raise
             except (ValueError, OSError, EOFError, pa.ArrowException) as error:
                 raise ConfigError(f"Cannot read keys from {self}: {error}.") from None
-        return hashlib.blake2b(self._keys.view(np.uint8).data, digest_size=16).hexdigest()
+        return hashlib.blake2b(self._sorted.view(np.uint8).data, digest_size=16).hexdigest()
 
     def find(self, values: pa.Array) -> np.ndarray:
         """Return each value's place in the list, or -1."""
         hashes = _hashes(values)
-        places = np.searchsorted(self._keys, hashes).clip(max=len(self) - 1)
+        places = np.searchsorted(self._sorted, hashes).clip(max=len(self) - 1)
         is_valid = values.is_valid().to_numpy(zero_copy_only=False)
-        return np.where((self._keys[places] == hashes) & is_valid, places, -1)
+        return np.where((self._sorted[places] == hashes) & is_valid, places, -1)
 
     __reduce__ = reduce_by_name
 
@@ -78,12 +78,7 @@ class KeyList:
     def __setstate__(self, state: dict[str, Any]) -> None:
         state = upgrade_key_list(state)
         self._column, self._location = state["_column"], state["_location"]
-        self._sorted = state["hashes"]
-
-    @property
-    def _keys(self) -> np.ndarray:
-        assert self._sorted is not None
-        return self._sorted
+        self._sorted = _UNREAD if state["hashes"] is None else state["hashes"]
 
     def _read(self, location: str, fetcher: Fetcher) -> Iterator[Any]:
         file, path = io.BytesIO(), split_query(location)[0].lower()
@@ -103,9 +98,8 @@ class KeyList:
             if wanted not in names and len(names) > 1:
                 raise ConfigError(f"{self} has no column {wanted}, but only {listed(names, 20)}.")
             columns = [wanted if wanted in names else names[0]]
-            yield from (
-                batch.column(0) for batch in table.iter_batches(_CHUNK_KEYS, columns=columns)
-            )
+            for batch in table.iter_batches(_CHUNK_KEYS, columns=columns):
+                yield batch.column(0)
 
 
 def _chunks(keys: Any) -> Iterator[Any]:

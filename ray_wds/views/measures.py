@@ -3,7 +3,6 @@
 import contextlib
 import logging
 import math
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -57,27 +56,17 @@ class ByColumn(Measure):
         super().__init__()
         self.rule, self._by = rule, by
 
-    @property
-    def columns(self) -> Sequence[Column]:
-        return self._by.columns
-
     def __str__(self) -> str:
         return self.rule.call(repr(str(self._by)))
 
     def apply(self, rows: Rows) -> np.ndarray:
         if self.rule.kind == "value":
-            return self._labels(rows)
+            return _labels_in(rows.values(self._by, as_ids=True), are_names=self._by in (KEY, URL))
         values = rows.values(self._by)
-        for column in self.columns:
+        for column in self._by.columns:
             if not rows.found[str(column)]:
                 raise NoSuchColumn(str(column), rows.shard.name)
         return _as_numbers(values)
-
-    def _labels(self, rows: Rows) -> np.ndarray:
-        values = rows.values(self._by, as_ids=True)
-        if self._by in (KEY, URL):  # which columns hold as bytes
-            return _as_objects([raw.decode(errors="surrogateescape") for raw in values.to_pylist()])
-        return _labels_in(values)
 
 
 class ByFunction(OwnFunction, Measure):
@@ -247,7 +236,9 @@ def _as_label(value: Any) -> Any:
     )
 
 
-def _labels_in(values: pa.Array) -> np.ndarray:
+def _labels_in(values: pa.Array, are_names: bool) -> np.ndarray:
+    if are_names:  # of samples or shards, which columns hold as bytes
+        return _as_objects([raw.decode(errors="surrogateescape") for raw in values.to_pylist()])
     if pa.types.is_nested(values.type):
         return _as_objects(list(map(_as_label, values.to_pylist())))
     encoded = values.dictionary_encode(null_encoding="encode")

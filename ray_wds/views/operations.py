@@ -66,6 +66,13 @@ class Rows:
             return self.read([by], as_ids)[0]
         return self.computed(by.values, by.columns)
 
+    def ids(self, by: Column | Expression) -> pa.Array:
+        """Return the values' spellings."""
+        try:
+            return kinds.as_texts(self.values(by, as_ids=True))
+        except pa.ArrowException as error:
+            raise ConfigError(f"by={str(by)!r} must hold texts or numbers ({error}).") from None
+
     def computed(self, compute: Callable[[Any, int], Any], columns: Sequence[Column]) -> Any:
         values = dict(zip(columns, self.read(columns), strict=True))
         try:
@@ -82,9 +89,8 @@ class Rows:
 
     def name(self, index: int) -> str:
         key = self.shard.keys(self.in_table)[int(self.numbers[index])].as_py()
-        return describe(
-            {"__key__": key.decode(errors="surrogateescape"), "__url__": self.shard.name}
-        )
+        sample = {"__key__": key.decode(errors="surrogateescape"), "__url__": self.shard.name}
+        return describe(sample)
 
 
 def check_kinds(shards: Iterable[dict[str, dict[str, str]]]) -> None:
@@ -112,14 +118,15 @@ class Operation(ABC):
     has_memory = False  # whether a call changes its function, so that shards must take turns
     needs_columns = True  # whether it is a mistake if no sample has one of its `columns`
     rule: Rule | None = None
+    _by: Column | Expression  # what it goes by, unless it has `columns` of its own
 
     def __init__(self) -> None:
         self.results: dict[str, Selection] = {}
 
     @property
-    @abstractmethod
     def columns(self) -> Sequence[Column] | None:
         """Those that it reads, or None if it reads samples."""
+        return self._by.columns
 
     @abstractmethod
     def __str__(self) -> str:
@@ -191,10 +198,6 @@ class Among(Operation):
         super().__init__()
         self._keys, self._by = KeyList(keys, str(by)), by
 
-    @property
-    def columns(self) -> Sequence[Column]:
-        return self._by.columns
-
     def __str__(self) -> str:
         return f"select(keys={self._keys}, by={str(self._by)!r})"
 
@@ -202,8 +205,7 @@ class Among(Operation):
         return f"among {self._by} {self._keys.load(fetcher)}"
 
     def apply(self, rows: Rows) -> np.ndarray:
-        with _as_plain_values(self._by):
-            places = self._keys.find(rows.values(self._by, as_ids=True))
+        places = self._keys.find(rows.ids(self._by))
         rows.note = packed(np.diff(np.unique(places[places >= 0]), prepend=0))
         return places >= 0
 
@@ -236,10 +238,6 @@ class Split(Operation):
         self._share, self._seed, self._by, self._is_rest = share, seed, by, is_rest
         self._least_depth = least_depth
 
-    @property
-    def columns(self) -> Sequence[Column]:
-        return self._by.columns
-
     def __str__(self) -> str:
         arguments = f"{self._share!r}, seed={self._seed}, by={str(self._by)!r}"
         return f"split({arguments})[{0 if self._is_rest else 1}]"
@@ -253,13 +251,12 @@ class Split(Operation):
             is_kept, rows.splits = self.keeps_shard(rows.shard.url, rows.splits)
             return np.full(len(rows.numbers), is_kept)
         rows.splits = max(rows.splits, self._depth) + 1
-        with _as_plain_values(self._by):
-            kept = self._keeps(rows.values(self._by, as_ids=True), rows.splits - 1)
+        kept = self._keeps(rows.ids(self._by), rows.splits - 1)
         if self._by == KEY:
             least_key = pc.min(rows.shard.keys(rows.in_table)).as_py()
             rows.note = rows.shard.name, least_key, len(kept), int((kept != self._is_rest).sum())
-        elif rows.shard.table_has(self.columns) or not all(rows.found.values()):
-            rows.note = rows.shard.name, not rows.shard.table_has(self.columns)
+        elif rows.shard.table_has(self._by.columns) or not all(rows.found.values()):
+            rows.note = rows.shard.name, not rows.shard.table_has(self._by.columns)
         return kept
 
     def review(self, notes: list[Any], source: str) -> None:
@@ -360,16 +357,15 @@ class OwnFunction(Operation):
             yield []
 
         call = functools.partial(self._call, convert)
-        with contextlib.ExitStack() as stack:
-            fork = None if self.has_memory else WorkerPool(call, 1)
-            if fork:
-                stack.callback(fork.close)
-            answers = fork.map(pieces()) if fork else map(call, pieces())
-            results = list(itertools.chain.from_iterable(answers))
+        if self.has_memory:
+            answers = list(map(call, pieces()))
+        else:
+            with contextlib.closing(WorkerPool(call, 1)) as fork:
+                answers = list(fork.map(pieces()))
         if self._is_large:  # one shard must do, since pickling it takes as long as the shard
             self._state = None
         rows.found |= {field: field in seen for field in self._fields or ()}
-        return results
+        return list(itertools.chain.from_iterable(answers))
 
     def _call(self, convert: Callable[[Any], Any], samples: list[Sample]) -> list[Any]:
         """No samples come after a shard's last."""
@@ -421,11 +417,3 @@ def _code_of(function: Any) -> str:
         return ""
     constants = [each for each in code.co_consts if isinstance(each, str | bytes | int | float)]
     return digest(repr((code.co_code, code.co_names, constants)))
-
-
-@contextlib.contextmanager
-def _as_plain_values(column: Column | Expression) -> Iterator[None]:
-    try:
-        yield
-    except pa.ArrowException as error:
-        raise ConfigError(f"by={str(column)!r} must hold texts or numbers ({error}).") from None

@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from ray_wds.base.permutation import derive_each
-from ray_wds.views.grouping import Rule, as_tuples, label_id
+from ray_wds.views.grouping import Rule, as_tuples, label_id, length_classes, split_into_rows
 from ray_wds.views.kinds import as_texts
 
 WHOLE = 0  # the digest of a shard that is taken as it is
@@ -35,7 +35,8 @@ class Entries(NamedTuple):
     def repeated(self, counts: np.ndarray) -> "Entries":
         """Return each entry so many times. The parts of each row are numbered anew."""
         entries = self.take(np.repeat(np.arange(len(counts)), counts))
-        firsts, stops = (np.searchsorted(entries.rows, entries.rows, s) for s in ("left", "right"))  # type: ignore[call-overload]
+        firsts = np.searchsorted(entries.rows, entries.rows, "left")
+        stops = np.searchsorted(entries.rows, entries.rows, "right")
         parts = np.arange(len(firsts)) - firsts, stops - firsts
         return entries._replace(parts=np.stack(parts, axis=1))
 
@@ -86,9 +87,8 @@ class Selection(NamedTuple):
     @classmethod
     def from_list(cls, values: Sequence[Any]) -> "Selection":
         read = cls(*values)
-        tuples = {
-            n: as_tuples(getattr(read, n)) for n in ("found", "missing", "versions", "labels")
-        }
+        names = "found", "missing", "versions", "labels"
+        tuples = {name: as_tuples(getattr(read, name)) for name in names}
         return read._replace(rule=read.rule and Rule.from_list(read.rule), **tuples)
 
     def as_list(self) -> list[Any]:
@@ -146,6 +146,60 @@ class Selection(NamedTuple):
             labels=tuple(entries.labels),
             parts=packed(np.concatenate(parts)) if len(parts) > 1 else b"",
         )
+
+
+class Items(NamedTuple):
+    """What the plan counts in one shard, unpacked for reading.
+
+    An item is a piece, or a group of them. A piece is a sample, or a part or a span of one.
+    """
+
+    samples: np.ndarray  # of each piece, by their numbers in the tar
+    starts: np.ndarray | None  # of each group among the pieces, and the end of the last
+    marks: dict[str, np.ndarray]  # what each piece carries, such as __part__
+    by_bucket: np.ndarray | None  # the items in the plan's order, if that is another
+
+    @classmethod
+    def of(cls, selection: Selection) -> "Items":
+        entries, groups = selection.entries(), selection.group_of_each()
+        rule, marks, starts, by_bucket = selection.rule, {}, None, None
+        if rule and groups is not None:
+            order = np.argsort(groups, kind="stable")
+            entries, groups = entries.take(order), groups[order]
+            if rule.too_long == "split":
+                pieces, groups, marks["__span__"] = split_into_rows(entries.measures, rule.budget)
+                entries = entries.take(pieces)
+            starts = _narrow(np.concatenate([[0], np.cumsum(np.bincount(groups))]))
+        elif rule:
+            keys = length_classes(entries.measures) if rule.kind == "length" else entries.measures
+            by_bucket = _narrow(np.argsort(_narrow(keys), kind="stable"))
+        marks |= {name: _narrow(values) for name, values in entries.marks().items()}
+        return cls(_narrow(entries.rows), starts, marks, by_bucket)
+
+    @property
+    def nbytes(self) -> int:
+        arrays = self.samples, self.starts, *self.marks.values(), self.by_bucket
+        return sum(array.nbytes for array in arrays if array is not None)
+
+    def planned(self, item: int) -> slice:
+        """Return the pieces of the item that has this number in the plan."""
+        return self.pieces(item if self.by_bucket is None else int(self.by_bucket[item]))
+
+    def pieces(self, item: int) -> slice:
+        if self.starts is None:
+            return slice(item, item + 1)
+        return slice(*self.starts[item : item + 2])
+
+    def marks_of(self, pieces: slice) -> list[dict[str, Any]]:
+        marks: list[dict[str, Any]] = [{} for _ in range(pieces.start, pieces.stop)]
+        for name, values in self.marks.items():
+            for own, value in zip(marks, values[pieces].tolist(), strict=True):
+                own[name] = tuple(value) if values.ndim > 1 else value
+        return marks
+
+
+def _narrow(numbers: np.ndarray) -> np.ndarray:
+    return numbers.astype(np.min_scalar_type(numbers.max(initial=0)))
 
 
 def _bits(selected: np.ndarray, rows: int) -> bytes:

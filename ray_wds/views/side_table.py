@@ -75,9 +75,7 @@ class SideTable:
         self.kinds: dict[str, list[str]] = footer["kinds"]
         self._from_cell: dict[str, Callable[[str], Any]] = {}
         batches = list(pa.ipc.open_stream(rows)) if len(rows) else []
-        self._batches = [
-            dict(zip(each.schema.names, each.columns, strict=True)) for each in batches
-        ]
+        self._batches = [dict(zip(b.schema.names, b.columns, strict=True)) for b in batches]
         self._firsts = list(itertools.accumulate(map(len, batches), initial=0))
         if footer["doubled"]:
             raise self._doubled(footer["doubled"], "the same key")
@@ -98,8 +96,10 @@ class SideTable:
     def find(self, keys: Sequence[bytes]) -> list[int]:
         """Return each key's row. Failing that, take the row of a file of its name in a folder."""
         rows = self._index.find(keys)
-        for at, row in enumerate(rows if len(self._by_name.words) else ()):
-            found = list(itertools.islice(self._by_name.rows_of(keys[at]), 2)) if row < 0 else [row]
+        if not len(self._by_name.words):
+            return rows
+        for at in [at for at, row in enumerate(rows) if row == ABSENT]:
+            found = list(itertools.islice(self._by_name.rows_of(keys[at]), 2))
             if len(found) > 1:
                 raise self._doubled(found, f"the name of the sample {keys[at].decode()}")
             rows[at] = found[0] if found else ABSENT
@@ -137,7 +137,7 @@ def _entry(url: str, storage: Storage, key: str, columns: Collection[str] | None
 
     def written(has_quotes: bool) -> Handle:
         def chunks() -> Iterator[Any]:
-            return _chunks(TableFile(url, storage, key, columns, has_quotes), key)
+            return _chunks(TableFile(url, storage, key, columns, has_quotes))
 
         def fill(draft: Draft) -> None:
             for chunk in chunks():
@@ -156,12 +156,12 @@ def _entry(url: str, storage: Storage, key: str, columns: Collection[str] | None
         return written(has_quotes=False)
 
 
-def _chunks(table: TableFile, key: str) -> Iterator[Any]:
+def _chunks(table: TableFile) -> Iterator[Any]:
     index, by_name, rows, size = KeyIndex(), KeyIndex(), 0, 0
     written, stream = io.BytesIO(), None
     for keys, batch in table.batches():
         check_rows(rows + len(keys))
-        _index_keys(plain(keys), key, rows, index, by_name)
+        _index_keys(plain(keys), table.key, rows, index, by_name)
         stream = stream or pa.ipc.new_stream(written, batch.schema)
         stream.write_batch(batch)
         yield written.getvalue()

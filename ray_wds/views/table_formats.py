@@ -11,6 +11,7 @@ import itertools
 import json
 import re
 from collections.abc import Collection, Iterator
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -49,47 +50,35 @@ class BadQuotes(ValueError):
     """A cell begins with a quote, and does not end with one."""
 
 
+@dataclass
 class TableFile:
-    """One pass over a table. What is wrong with it is a `ValueError`, or one of Arrow's errors.
+    """One pass over a table. What is wrong with it is a `ValueError`, or one of Arrow's errors."""
 
-    Args:
-        columns: The only ones that are needed, besides `key`.
-        has_quotes: Whether quotes may enclose a cell. In many a TSV they are only text.
-
-    Attributes:
-        names: Its columns. Like `kinds`, they are known after the last batch.
-        kinds: For a CSV's columns, those of `_CELLS` that all their cells fit.
-    """
-
-    def __init__(
-        self,
-        url: str,
-        storage: Storage,
-        key: str,
-        columns: Collection[str] | None,
-        has_quotes: bool,
-    ) -> None:
-        self._url, self._storage, self._key, self._columns = url, storage, key, columns
-        self._has_quotes = has_quotes
-        self.names: dict[str, None] = {}
-        self.kinds: dict[str, list[str]] = {}
+    url: str
+    storage: Storage
+    key: str
+    columns: Collection[str] | None  # the only ones that are needed, besides `key`
+    has_quotes: bool  # whether quotes may enclose a cell. In many a TSV they are only text
+    # Known after the last batch: all its columns, and for a CSV's, which of `_CELLS` they fit.
+    names: dict[str, None] = field(default_factory=dict)
+    kinds: dict[str, list[str]] = field(default_factory=dict)
 
     def batches(self) -> Iterator[tuple[pa.Array, pa.RecordBatch]]:
         """Yield some rows' keys, and their values."""
         readers = {"parquet": self._parquet, "csv": self._cells, "tsv": self._cells}
         try:
-            yield from readers.get(str(table_format(self._url)), self._lines)()
+            yield from readers.get(str(table_format(self.url)), self._lines)()
         except (OSError, csv.Error) as error:  # Arrow's OSError is damage, and not the cache's
             raise ValueError(error) from None
 
     def _parquet(self) -> Iterator[tuple[pa.Array, pa.RecordBatch]]:
-        stat, fetcher = self._storage.stat(self._url), self._storage.fetcher
-        file = open_parquet(self._url, stat, fetcher, buffer_size=_BLOCK_BYTES)
+        stat, fetcher = self.storage.stat(self.url), self.storage.fetcher
+        file = open_parquet(self.url, stat, fetcher, buffer_size=_BLOCK_BYTES)
         check_rows(file.metadata.num_rows)
         if file.metadata.num_rows:
             wanted = self._wanted(file.schema_arrow.names)
             for batch in file.iter_batches(_BLOCK_ROWS, columns=wanted, use_threads=False):
-                yield batch[self._key], batch
+                yield batch[self.key], batch
 
     def _wanted(self, names: list[str]) -> list[str]:
         self.names = dict.fromkeys(filter(None, names))
@@ -97,25 +86,23 @@ class TableFile:
             if names.count(name) > 1:
                 raise ValueError(f"it has two columns called {name}. Rename one")
         self._check_key()
-        for name in set(self._columns or ()) - set(names):
+        for name in set(self.columns or ()) - set(names):
             raise ConfigError(
-                f"fields= names {name}, which {redact(self._url)} lacks. "
-                f"It has {listed(names, 40)}."
+                f"fields= names {name}, which {redact(self.url)} lacks. It has {listed(names, 40)}."
             )
-        return [n for n in self.names if self._columns is None or n in (self._key, *self._columns)]
+        return [n for n in self.names if self.columns is None or n in (self.key, *self.columns)]
 
     def _check_key(self) -> None:
-        if self._key not in self.names:
+        if self.key not in self.names:
             raise ConfigError(
-                f"{redact(self._url)} has no column {self._key!r}. Name its column of keys with "
+                f"{redact(self.url)} has no column {self.key!r}. Name its column of keys with "
                 f"key=, from: {listed(self.names, 20)}."
             )
 
     def _text(self) -> Iterator[bytes]:
         """Yield UTF-8 with no byte order mark, and with a line break at its end."""
-        chunks = decompressed(
-            self._storage.fetcher.chunks(self._url, self._storage.stat(self._url))
-        )
+        stat = self.storage.stat(self.url)
+        chunks = decompressed(self.storage.fetcher.chunks(self.url, stat))
         head = _head(chunks)
         if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
             yield from map(str.encode, codecs.iterdecode(itertools.chain([head], chunks), "utf-16"))
@@ -141,14 +128,14 @@ class TableFile:
         """This is several times quicker than Python, but needs one type for each column."""
         whole = pyarrow.json.ReadOptions(use_threads=False, block_size=len(block) + 1)
         for kind in (pa.string(), pa.int64()):
-            parsing = pyarrow.json.ParseOptions(pa.schema({self._key: kind}))
+            parsing = pyarrow.json.ParseOptions(pa.schema({self.key: kind}))
             try:
                 table = pyarrow.json.read_json(pa.BufferReader(block), whole, parsing)
             except pa.ArrowException:
                 continue
-            if len(table) == rows and not table[self._key].null_count:
+            if len(table) == rows and not table[self.key].null_count:
                 self.names |= dict.fromkeys(table.column_names)
-                return table[self._key].combine_chunks()
+                return table[self.key].combine_chunks()
         return None
 
     def _keys(self, block: bytes, lines_before: int) -> pa.Array:
@@ -157,7 +144,7 @@ class TableFile:
             if line.strip():
                 row = _json_object(line, number)
                 self.names |= dict.fromkeys(row)
-                keys.append(row.get(self._key))
+                keys.append(row.get(self.key))
         return array_of(keys, {NUMBER, TEXT})
 
     def _cells(self) -> Iterator[tuple[pa.Array, pa.RecordBatch]]:
@@ -166,18 +153,18 @@ class TableFile:
         if not names:
             return
         wanted = self._wanted(names)
-        self.kinds = {name: list(_CELLS) for name in wanted if name != self._key}
+        self.kinds = {name: list(_CELLS) for name in wanted if name != self.key}
         names = [name or f"__{number}__" for number, name in enumerate(names)]
         parsing = pyarrow.csv.ParseOptions(
             delimiter=separator,
-            quote_char='"' if self._has_quotes else False,
-            newlines_in_values=self._has_quotes,
+            quote_char='"' if self.has_quotes else False,
+            newlines_in_values=self.has_quotes,
             invalid_row_handler=lambda row: "error" if row.text.strip(f" {separator}") else "skip",
         )
         converting = pyarrow.csv.ConvertOptions(
             column_types=dict.fromkeys(wanted, pa.string()), include_columns=wanted
         )
-        rows = re.compile(_ROWS % ((separator.encode(),) * 2)) if self._has_quotes else None
+        rows = re.compile(_ROWS % ((separator.encode(),) * 2)) if self.has_quotes else None
         for block in _blocks(itertools.chain([rest], chunks), rows):
             reading = pyarrow.csv.ReadOptions(
                 use_threads=False, block_size=len(block) + 1, column_names=names
@@ -186,21 +173,21 @@ class TableFile:
             for batch in map(self._without_blank_rows, table.to_batches()):
                 for name, kinds in self.kinds.items():
                     kinds[:] = [kind for kind in kinds if _all_spell(kind, batch[name])]
-                yield pc.ascii_trim_whitespace(batch[self._key]), batch
+                yield pc.ascii_trim_whitespace(batch[self.key]), batch
 
     def _header(self, head: bytes) -> tuple[str, list[str], bytes]:
         """Return the separator, the columns and what follows. Many countries' CSV has ";"."""
         header = _HEADER.match(head)
         assert header is not None
         found = []
-        for each in "\t" if table_format(self._url) == "tsv" else ",;\t":
+        for each in "\t" if table_format(self.url) == "tsv" else ",;\t":
             rows = csv.reader(io.StringIO(header[1].decode(), newline=""), delimiter=each)
             found.append((each, [name.strip() for name in next(rows, [])]))
-        separator, names = next((each for each in found if self._key in each[1]), found[0])
+        separator, names = next((each for each in found if self.key in each[1]), found[0])
         return separator, names, head[header.end() :]
 
     def _without_blank_rows(self, batch: pa.RecordBatch) -> pa.RecordBatch:
-        is_filled = pc.not_equal(batch[self._key], "")
+        is_filled = pc.not_equal(batch[self.key], "")
         if is_filled.false_count:
             for column in batch.columns:
                 is_filled = pc.or_(is_filled, pc.not_equal(column, ""))

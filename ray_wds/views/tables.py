@@ -36,7 +36,7 @@ class Table:
     @classmethod
     def beside(cls, shard: str, storage: Storage, count: Callable[[], int]) -> "Table | None":
         """Look for a shard's table, without reading it."""
-        path, query = split_query(shard) if scheme(shard) else (shard, "")
+        path, query = split_query(shard)
         if not has_neighbours(shard) or not _SUFFIX.search(path):
             return None
         url = _SUFFIX.sub(".parquet", path) + query
@@ -99,10 +99,8 @@ class Table:
         if not samples.null_count and len(pc.unique(samples)) == len(samples) == len(tar_keys):
             return samples.to_numpy().astype(np.int64)
         unmatched = set(self.keys.to_pylist()) ^ set(tar_keys.to_pylist())
-        example = (
-            min(key or b"" for key in unmatched).decode(errors="replace") if unmatched else None
-        )
-        difference = "a key comes twice" if example is None else f"only one has the key {example}"
+        example = min((key or b"" for key in unmatched), default=b"").decode(errors="replace")
+        difference = f"only one has the key {example}" if unmatched else "a key comes twice"
         raise ShardError(
             f"{self.name} does not match {shard}: it lists {len(self.keys):,} samples and the tar "
             f"holds {len(tar_keys):,}; {difference}. Fetch both again, or move the table away to "
