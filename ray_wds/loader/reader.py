@@ -102,13 +102,17 @@ class StepReader:
         finally:
             if is_new:
                 self._new_versions[shard] = reader.version
+                for tar in () if shard in self._tars else reader.tars_in_place():  # of a join
+                    self._speed_up(tar)
             if not reader.may_stay_open:
                 reader.close()
 
     def _open_reader(self, shard: int) -> ShardReader:
         reader = self._readers.get(shard)
         if isinstance(reader, InPlaceReader):
-            self._speed_up(shard, reader.open())
+            tar = self._tars[shard] = reader.open()
+            if self._speed_up(tar):
+                self._mapped.add_if_small(shard, tar)
         if reader.may_stay_open:
             if len(self._open) >= self._most_open:
                 oldest = next(iter(self._open))
@@ -117,16 +121,17 @@ class StepReader:
             self._open[shard] = reader
         return reader
 
-    def _speed_up(self, shard: int, tar: OpenTar) -> None:
-        self._tars[shard] = tar
+    def _speed_up(self, tar: OpenTar) -> bool:
+        """Return whether there was room to keep its offsets in memory."""
         if self._shuffled and hasattr(os, "posix_fadvise"):
             # A sample's members follow each other, which the kernel takes as a cue to read ahead.
             os.posix_fadvise(tar.file.fd, 0, 0, os.POSIX_FADV_RANDOM)
-        shards = len(self._readers.shards.urls)
-        all_stay_open = shards <= self._most_open
-        if all_stay_open and tar.summary.offsets_bytes * shards <= _OFFSETS_BUDGET_BYTES:
+        shards = self._readers.shards
+        in_all = tar.summary.offsets_bytes * len(shards.urls) * shards.files_per_shard
+        has_room = len(shards.urls) <= self._most_open and in_all <= _OFFSETS_BUDGET_BYTES
+        if has_room:
             tar.offsets.load()
-            self._mapped.add_if_small(shard, tar)
+        return has_room
 
 
 class MappedShards:

@@ -87,6 +87,10 @@ class ShardReader(Closing, ABC):
     def version(self) -> Version | None:
         """The version of the shard that was read, where it could have changed."""
 
+    def tars_in_place(self) -> list[OpenTar]:
+        """Return the local files that it has open, and that are not copies in the cache."""
+        return []
+
     def _about(self) -> Sample:
         about = {"__key__": None, "__url__": self.name}
         return about if self.shard.source is None else about | {"__source__": self.shard.source}
@@ -167,6 +171,9 @@ class InPlaceReader(TarReader):
             self.shard.check(offsets.summary)
             self._tar = OpenTar(self.name, self.shard.source, self._file, offsets, version, True)
         return self._tar
+
+    def tars_in_place(self) -> list[OpenTar]:
+        return [self._tar] if self._tar else []
 
     def _scan(self, stat: Stat) -> Offsets:
         try:

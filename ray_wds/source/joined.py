@@ -25,7 +25,7 @@ from ray_wds.shards.readers import (
     Shard,
     ShardReader,
 )
-from ray_wds.shards.shard import Sample
+from ray_wds.shards.shard import OpenTar, Sample
 from ray_wds.shards.versions import Version, changed_in_use, version_at
 from ray_wds.source.joins import Wanted, lowered, wanted_of_each
 from ray_wds.source.sides import Side, Sides, TarKeys
@@ -201,6 +201,10 @@ class JoinedReader(ShardReader):
             return None
         files = (version_at(side.url(self._number)) for side in self._sides.all[1:])
         return Version(version_at(self.url), (0, hash(tuple(f[:2] for f in files if f))))
+
+    def tars_in_place(self) -> list[OpenTar]:
+        readers = (member.reader for member in self.members if "reader" in vars(member))
+        return [tar for reader in readers for tar in reader.tars_in_place()]
 
     def close(self) -> None:
         for member in self.members:
