@@ -1,4 +1,8 @@
-"""The workers of `map_shards`: processes on this machine, or Ray's actors."""
+"""The workers of `map_shards`: processes on this machine, or Ray's actors.
+
+A worker runs a `Mapper`, one call at a time. Its `receive` raises what the call raised, or
+`WorkerDied`. A crew makes workers of one kind, and waits for those that have answered or died.
+"""
 
 import contextlib
 import mmap
@@ -8,7 +12,7 @@ import tempfile
 import textwrap
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 
@@ -37,33 +41,8 @@ class Needs:
         return int(gpus) * int(1 / self.gpus) if self.gpus else int(cpus / self.cpus)
 
 
-class Worker(Protocol):
-    """Runs a `Mapper`, one call at a time."""
-
-    def send(self, shard: int | None) -> None: ...
-
-    def receive(self) -> Tally | None:
-        """Return the answer, or raise what the call raised, or `WorkerDied`."""
-
-    def place(self) -> Place: ...
-
-    def close(self) -> None: ...
-
-
-class Crew(Protocol):
-    """Makes workers in one kind of place."""
-
-    size: int
-    attempts: int  # that a shard gets, where its workers die
-
-    def new(self, slot: int) -> Worker: ...
-
-    def answering(self, workers: Sequence[Any], seconds: float) -> list[Any]:
-        """Wait for any worker's answer or death, and return those that have one to `receive`."""
-
-
 @contextlib.contextmanager
-def crew_for(job: Job, needs: Needs, address: str | None, may_wait: bool) -> Iterator[Crew]:
+def crew_for(job: Job, needs: Needs, address: str | None, may_wait: bool) -> Iterator["Crew"]:
     ray = sys.modules.get("ray")
     if ray is not None and ray.is_initialized():
         joined = ray.get_runtime_context().gcs_address
@@ -83,7 +62,7 @@ def crew_for(job: Job, needs: Needs, address: str | None, may_wait: bool) -> Ite
 
 
 class _Processes:
-    attempts = 1  # What killed a process here would kill the next.
+    attempts = 1  # that a shard gets. What killed a process here would kill the next.
 
     def __init__(self, job: Job, needs: Needs) -> None:
         self._job, self._needs = job, needs
@@ -98,19 +77,18 @@ class _Processes:
                 "Ask for less, or give the address of a Ray cluster."
             )
 
-    def new(self, slot: int) -> Worker:
+    def new(self, slot: int) -> "_Process":
         """CUDA, OpenMP's threads and fsspec's clients do not survive a fork."""
         job, needs = self._job, self._needs
         variables = {"OMP_NUM_THREADS": str(max(1, int(needs.cpus)))}
         if needs.gpus:
             variables["CUDA_VISIBLE_DEVICES"] = self._gpus[slot % len(self._gpus)]
+        inputs = inputs_of(job.source.shard_list)
         may_fork = not needs.gpus and needs.cpus < 2 and works_in_a_fork(job.output.folder)
-        may_fork = may_fork and all(
-            each.works_in_a_fork for each in inputs_of(job.source.shard_list)
-        )
+        may_fork = may_fork and all(each.works_in_a_fork for each in inputs)
         return _Process(job, None if may_fork else variables)
 
-    def answering(self, workers: Sequence["_Process"], seconds: float) -> list["_Process"]:
+    def answering(self, workers: Sequence[Any], seconds: float) -> list[Any]:
         pools = answering([worker.pool for worker in workers], seconds)
         return [worker for worker in workers if worker.pool in pools]
 
@@ -148,10 +126,10 @@ class _Actors:
             concurrency_groups={"watch": 1},  # The function keeps to a thread of its own.
         )(MapActor)
 
-    def new(self, slot: int) -> Worker:
+    def new(self, slot: int) -> "_Actor":
         return _Actor(self._class.remote(), self._job)
 
-    def answering(self, workers: Sequence["_Actor"], seconds: float) -> list["_Actor"]:
+    def answering(self, workers: Sequence[Any], seconds: float) -> list[Any]:
         import ray
 
         ready, _ = ray.wait([worker.answer for worker in workers], timeout=seconds)
@@ -209,3 +187,7 @@ class _Actor:
         import ray
 
         ray.kill(self._actor)
+
+
+Worker = _Process | _Actor
+Crew = _Processes | _Actors

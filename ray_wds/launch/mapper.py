@@ -22,7 +22,6 @@ from ray_wds.shards.readers import ShardReader, TarReader
 from ray_wds.shards.shard import Sample, describe
 from ray_wds.source.data_source import DataSource
 from ray_wds.source.map_output import MapOutput, Tally
-from ray_wds.source.shard_list import ShardList
 from ray_wds.source.shard_writer import ShardWriter, encoded_fields
 from ray_wds.source.ways import Readers
 from ray_wds.storage.locations import redact
@@ -45,7 +44,7 @@ class Place(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class Job:
-    """The arguments of `map_shards` that a worker needs."""
+    """The checked arguments of `map_shards`."""
 
     source: DataSource
     function: Callable[..., Any]
@@ -54,12 +53,9 @@ class Job:
     batch_size: int | None
     seed: int
     skips: bool
-
-
-def is_counted(shards: ShardList) -> bool:
-    """Where nothing declares the counts, each is left to the worker that has to read the shard."""
-    is_plain = shards.is_whole and not shards.has_buckets
-    return not is_plain or any(each.declared.origins.any() for each in shards.listings)
+    max_skip_share: float
+    timeout_s: float
+    samples: int | None  # None leaves each shard's count to the worker that has to read it
 
 
 class Mapper:
@@ -93,7 +89,7 @@ class Mapper:
                 f"A worker on {socket.gethostname()} finds other shards at {shards} than this "
                 "program. Start again once all nodes see the same, and nothing writes there."
             )
-        self._readers, self._is_counted = Readers(shards, in_blocks=False), is_counted(shards)
+        self._readers, self._is_counted = Readers(shards, in_blocks=False), job.samples is not None
         _seed(derive(job.seed))  # so that random weights are the same in each worker
         maker = job.function.func if isinstance(job.function, functools.partial) else job.function
         self._function = job.function() if inspect.isclass(maker) else job.function

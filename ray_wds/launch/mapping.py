@@ -18,7 +18,7 @@ from ray_wds.base.progress import Task
 from ray_wds.base.waits import WaitTimer
 from ray_wds.launch.claim import claimed
 from ray_wds.launch.map_workers import Crew, Needs, Worker, crew_for
-from ray_wds.launch.mapper import Job, Place, is_counted
+from ray_wds.launch.mapper import Job, Place
 from ray_wds.loader.stalls import LOOK_EVERY_S, SkipCounter
 from ray_wds.source.data_source import DataSource
 from ray_wds.source.map_output import MapOutput, Tally
@@ -82,8 +82,6 @@ def map_shards(
     overwrite = values.as_switch("overwrite", overwrite)
     any_function = values.as_switch("allow_changed_function", allow_changed_function)
     may_wait = values.as_switch("wait_for_nodes", wait_for_nodes)
-    max_skip_share = values.as_number("max_skip_share", max_skip_share, most=1)
-    timeout_s = values.as_number("stall_timeout_s", stall_timeout_s) or math.inf
     shards, folder = source.shard_list, absolute(values.as_path("output", output))
     if shards.is_grouped or shards.has_parts:
         raise ConfigError(
@@ -98,25 +96,35 @@ def map_shards(
         batch_size=values.as_optional_count("batch_size", batch_size),
         seed=values.as_seed("seed", seed),
         skips=values.as_choice("on_error", on_error, ("raise", "skip")) == "skip",
+        max_skip_share=values.as_number("max_skip_share", max_skip_share, most=1),
+        timeout_s=values.as_number("stall_timeout_s", stall_timeout_s) or math.inf,
+        samples=_count_if_cheap(source),
     )
-    shards.check_present()
-    total = len(source) if is_counted(shards) else None
     with crew_for(job, needs, address, may_wait) as crew, claimed(StoragePath.at(folder)):
         digest = f"{function_digest(function)} {job.seed}"
         finished = job.output.begin(shards, digest, overwrite, any_function)
-        _Run(job, crew, finished, total, max_skip_share, timeout_s).run()
+        _Run(job, crew, finished).run()
         job.output.finish(shards.storage)
     options = source.parts[0].options
     return DataSource(job.output.index, **{name: options[name] for name in _OPTIONS_PASSED_ON})
+
+
+def _count_if_cheap(source: DataSource) -> int | None:
+    """Plain shards whose counts nothing declares would be read twice."""
+    shards = source.shard_list
+    shards.check_present()
+    is_plain = shards.is_whole and not shards.has_buckets
+    if is_plain and not any(each.declared.origins.any() for each in shards.listings):
+        return None
+    return len(source)
 
 
 def _checked_needs(count: Any, use_gpu: Any, gpus: Any, cpus: Any) -> Needs:
     use_gpu = values.as_switch("use_gpu", use_gpu)
     if gpus is not None and not use_gpu:
         raise ConfigError("num_gpus_per_worker needs use_gpu=True.")
-    share = values.as_number(
-        "num_gpus_per_worker", 1 if gpus is None else gpus, positive=True, most=1
-    )
+    gpus = 1 if gpus is None else gpus
+    share = values.as_number("num_gpus_per_worker", gpus, positive=True, most=1)
     return Needs(
         count=values.as_optional_count("num_workers", count),
         cpus=values.as_number("num_cpus_per_worker", cpus, positive=True),
@@ -137,27 +145,18 @@ class _Call:
 class _Run:
     """Gives each worker that falls free the next shard. One that never starts holds nothing up."""
 
-    def __init__(
-        self,
-        job: Job,
-        crew: Crew,
-        finished: dict[int, Tally],
-        total: int | None,
-        max_skip_share: float,
-        timeout_s: float,
-    ) -> None:
+    def __init__(self, job: Job, crew: Crew, finished: dict[int, Tally]) -> None:
         self._job, self._crew, self._shards = job, crew, job.source.shard_list
-        self._timeout_s, self._skips = timeout_s, SkipCounter(max_skip_share)
+        self._skips = SkipCounter(job.max_skip_share)
         kept = self._take_over(finished)
         self._waiting = deque(n for n in range(len(self._shards.urls)) if n not in kept)
         self._calls: dict[Worker, _Call] = {}
         self._deaths: Counter[int | None] = Counter()  # by shard
-        self._shown: Counter[int] = Counter()  # the samples of each shard that progress has counted
-        self._by_samples = total is not None
-        if total is None:
+        self._shown: Counter[int] = Counter()  # what progress has counted of each shard
+        if job.samples is None:
             self._task = Task("Mapping", len(self._waiting), "shards")
         else:
-            self._task = Task("Mapping", total - self._skips.recently_seen, "samples")
+            self._task = Task("Mapping", job.samples - self._skips.recently_seen, "samples")
 
     def run(self) -> None:
         starting = WaitTimer(lambda: "a worker to get its CPU or GPU, and to make the function")
@@ -184,14 +183,13 @@ class _Run:
         skipped = sum(len(tally.skip_reasons) for tally in finished.values())
         may_pass = self._job.skips and skipped <= self._skips.max_share * seen
         again = [] if may_pass else [n for n, tally in finished.items() if tally.skip_reasons]
-        self._job.output.discard(again, self._shards.storage)
+        output = self._job.output
+        output.discard(again, self._shards.storage)
         kept = finished.keys() - again
         self._skips.recently_seen = sum(finished[shard].seen for shard in kept)
         self._skips.recently_skipped = skipped if may_pass else 0
         if kept:
-            log.info(
-                "%s has %d of its %d shards.", self._job.output, len(kept), len(self._shards.urls)
-            )
+            log.info("%s has %d of its %d shards.", output, len(kept), len(output.names))
         return kept
 
     def _is_busy(self) -> bool:
@@ -239,17 +237,13 @@ class _Run:
             is_in_function = place.shard == call.shard and place.key
             what = functools.partial(self._described, call.shard, place)
             call.place = place
-            call.timer = WaitTimer(what, self._timeout_s if is_in_function else math.inf)
+            call.timer = WaitTimer(what, self._job.timeout_s if is_in_function else math.inf)
         elif call.timer.has_run_out():
-            raise TimeoutError(
-                tidy(
-                    f"A worker has been stuck for {self._timeout_s:g} s at "
-                    f"{self._described(call.shard, place)}. If it is only slow, raise "
-                    "stall_timeout_s."
-                )
-            )
+            where = self._described(call.shard, place)
+            stuck = f"A worker has been stuck for {self._job.timeout_s:g} s at {where}."
+            raise TimeoutError(tidy(f"{stuck} If it is only slow, raise stall_timeout_s."))
         if place.shard == call.shard:
-            self._show(call.shard, place.done)
+            self._show(call.shard, 0 if self._job.samples is None else place.done)
 
     def _described(self, shard: int | None, place: Place) -> str:
         if shard is None:
@@ -261,14 +255,12 @@ class _Run:
         return f"{batch}sample {place.key.decode(errors='replace')} in {url}"
 
     def _show(self, shard: int, done: int) -> None:
-        more = max(0, done - self._shown[shard]) if self._by_samples else 0
+        more = max(0, done - self._shown[shard])
         self._shown[shard] += more
         self._task.advance(more)
 
     def _count(self, shard: int, tally: Tally) -> None:
-        self._show(shard, tally.seen)
-        if not self._by_samples:
-            self._task.advance()
+        self._show(shard, 1 if self._job.samples is None else tally.seen)
         try:
             self._skips.record(*tally)
         except SampleError:
