@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from ray_wds.cli.flags import find_modules_here, parse
 from ray_wds.cli.output import say, table
-from ray_wds.cli.shard_options import PresetOptions, batch_size_for
+from ray_wds.cli.shard_options import BatchOptions, PresetOptions
 
 if TYPE_CHECKING:
     from ray_wds.loader.loader import Loader
@@ -17,19 +17,15 @@ _READ, _TRANSFORM, _FINISH = "fetch and read", "transform and collate", "finish"
 
 
 @dataclass(frozen=True, kw_only=True)
-class Options(PresetOptions):
+class Options(BatchOptions, PresetOptions):
     """Measure the loader on your shards, by stage and by worker count."""
 
     transform: str | None = None
-    """A transform of your own, as module:function, instead of the preset."""
+    """A module:function to use instead of the preset."""
     raw: bool = False
     """Only read the samples."""
-    batch_size: int | None = None
-    """Samples or groups per batch; 64 by default, unless a budget decides."""
-    block_size: str | None = None
-    """Fetch by range in blocks of this size, local shards too; 0 for whole shards."""
     loader_workers: tuple[int, ...] = ()
-    """Worker counts to try; by default 0, 1, 2, 4 and on, up to the cores."""
+    """Worker counts to try; by default up to the cores."""
     seconds: float = 3
     """How long each measurement lasts."""
 
@@ -49,7 +45,7 @@ def main(arguments: list[str]) -> None:
         say()
 
     def loader(**more: Any) -> Loader:
-        size, blocks = batch_size_for(source, options.batch_size), options.block_size
+        size, blocks = options.batch_size_for(source), options.block_size
         return Loader(source, size, shuffle=True, block_size=blocks, world_size=1, **more)
 
     loader(transform=transform).peek()  # pays for imports, and refuses a cache that is too small

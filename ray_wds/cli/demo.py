@@ -23,7 +23,7 @@ _TRAIN_COUNTS = (420, 31, 260, 7, 345, 118, 256)
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
-    """Pack handwritten digits into uneven shards, and train a small network on two workers."""
+    """Pack handwritten digits, and train a small network on two workers."""
 
     folder: str = "ray-wds-demo"
     """Where the shards, the cache and the run go."""

@@ -1,16 +1,14 @@
 """`ray-wds export`."""
 
-from dataclasses import dataclass
-
-from ray_wds.cli import settings
-from ray_wds.cli.flags import find_modules_here, parse_with_keys
 from ray_wds.cli.output import say
+from ray_wds.cli.settings import ExportOptions, given_values, parse_with_file, without_searched
 from ray_wds.training.config_keys import EXPORT_KEYS
 
 POSITIONALS = {
-    "checkpoint": (str, "A checkpoint, or a run's folder for its best or latest."),
-    "folder": (str, "A new folder or URL for the model."),
+    "checkpoint": (str, "A checkpoint or a run's folder."),
+    "folder": (str, "A new folder or URL."),
 }
+_DEFAULT_HINTS = dict.fromkeys(EXPORT_KEYS, "(default: the checkpoint's)")
 _HOW_TO_LOAD = {
     "transformers": "from_pretrained('{}')",
     "timm": "timm.create_model('local-dir:{}', pretrained=True)",
@@ -19,24 +17,12 @@ _HOW_TO_LOAD = {
 }
 
 
-@dataclass(frozen=True)
-class Options:
-    """Write a trained model as a folder for transformers, timm, peft or plain safetensors."""
-
-    ema: bool | None = None
-    """Take the averaged weights, or not with --no-ema; by default, if best_metric was theirs."""
-    trust: bool = False
-    """Let the checkpoint name any code, and not only the built-ins and your own."""
-
-
 def main(arguments: list[str]) -> None:
-    hints = dict.fromkeys(EXPORT_KEYS, "(default: the checkpoint's)")
-    typed = parse_with_keys(Options, "export", arguments, EXPORT_KEYS, POSITIONALS, hints)
-    file = settings.without_searched(settings.file_settings(typed))
-    options = settings.own_options(Options, typed, file)
-    find_modules_here()
+    options, flags, file = parse_with_file(
+        ExportOptions, "export", arguments, EXPORT_KEYS, POSITIONALS, _DEFAULT_HINTS
+    )
     from ray_wds.training.exporting import export
 
-    changes = settings.config_values(typed, file, EXPORT_KEYS)
-    library = export(**typed.positionals, **vars(options), **changes)
-    say(f"Load it with {_HOW_TO_LOAD[library].format(typed.positionals['folder'])}")
+    changes = given_values(flags, without_searched(file), EXPORT_KEYS)
+    library = export(flags["checkpoint"], flags["folder"], **vars(options), **changes)
+    say(f"Load it with {_HOW_TO_LOAD[library].format(flags['folder'])}")

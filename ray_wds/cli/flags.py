@@ -6,7 +6,7 @@ import re
 import sys
 from collections import deque
 from collections.abc import Collection, Mapping
-from dataclasses import MISSING, dataclass
+from dataclasses import MISSING
 from typing import Annotated, Any, TypeVar
 
 import tyro
@@ -25,18 +25,10 @@ from ray_wds.training.train_config import (
 )
 
 T = TypeVar("T")
+Flags = dict[str, Any]  # a command's own options, config keys, and dotted keys
 
 _CONFIG_HELP = "YAML or JSON file with any of these settings. Flags win over it."
 _ENTRIES = re.compile(r"\w[\w.-]*=|\{.*:.*\}$", re.DOTALL)
-
-
-@dataclass(frozen=True)
-class Typed:
-    """What a command line holds. A flag that was left out is not in it."""
-
-    config_file: str | None
-    positionals: dict[str, Any]
-    flags: dict[str, Any]  # the command's own options, config keys, and dotted keys
 
 
 def parse(options: type[T], command: str, arguments: list[str]) -> T:
@@ -48,10 +40,10 @@ def parse_with_keys(
     command: str,
     arguments: list[str],
     keys: Collection[str],
-    positionals: Mapping[str, tuple[Any, str]] | None = None,
-    default_hints: Mapping[str, str] | None = None,
-) -> Typed:
-    """Parse a command's own options, some config keys and `--config`.
+    positionals: Mapping[str, tuple[Any, str]],
+    default_hints: Mapping[str, str],
+) -> Flags:
+    """Return the positionals, `config`, and those of the options and keys that were typed.
 
     Args:
         positionals: The type and the help of each positional argument.
@@ -63,33 +55,33 @@ def parse_with_keys(
     named = {_flag_name(word) for word in words if word.startswith("--")}
     with_entries = {top_key(key) for key in entries}
     for name in sorted(with_entries & named):
-        flag = "--" + name.replace("_", "-")
+        flag = flag_of(name)
         raise ConfigError(f"Give {flag} or {flag}.NAME, not both: each source needs a name.")
     has_shards = "config" in named or "train_shards" in with_entries
     groups = {}
     for topic in TOPICS:
         fields = [field for field in dataclasses.fields(topic) if field.name in keys]
-        flags = [_flag(field, has_shards, default_hints or {}) for field in fields]
+        flags = [_flag(field, has_shards, default_hints) for field in fields]
         if flags:
             title = str(topic.__doc__).removeprefix("A ").capitalize()
             groups[topic.__name__] = _group(title, _dataclass(flags))
         if topic is FirstRun:
             groups["own"] = _group(command.capitalize(), options)
     config = Annotated[str | None, tyro.conf.arg(metavar="FILE", help=_CONFIG_HELP)]
-    whole = _dataclass(
-        [*map(_positional, (positionals or {}).items()), ("config", config, None), *groups.items()]
-    )
+    first = [(name, _positional(name, *each)) for name, each in positionals.items()]
+    whole = _dataclass([*first, ("config", config, None), *groups.items()])
     whole.__doc__ = options.__doc__
     parsed = tyro.cli(
         whole, args=words, prog=f"ray-wds {command}", config=(tyro.conf.OmitArgPrefixes,)
     )
     values = {key: value for name in groups for key, value in vars(getattr(parsed, name)).items()}
     values = {k: None if v in (["None"], ("None",)) else v for k, v in values.items()}  # of a list
-    return Typed(
-        config_file=parsed.config,
-        positionals={name: getattr(parsed, name) for name in positionals or ()},
-        flags={key: value for key, value in values.items() if key in named} | entries,
-    )
+    typed = {key: value for key, value in values.items() if key in named}
+    return typed | entries | {name: getattr(parsed, name) for name in ["config", *positionals]}
+
+
+def flag_of(name: str) -> str:
+    return "--" + name.replace("_", "-")
 
 
 def like_key(name: str) -> Any:
@@ -111,16 +103,15 @@ def _group(title: str, flags: type) -> Any:
     return Annotated[flags, tyro.conf.arg(name=title, help="")]
 
 
-def _positional(argument: tuple[str, tuple[Any, str]]) -> tuple[str, Any]:
-    name, (kind, text) = argument
+def _positional(name: str, kind: Any, text: str) -> Any:
     shown = tyro.conf.arg(metavar=name.upper() + ("" if kind is str else " ..."), help=text)
-    return name, Annotated[kind, tyro.conf.Positional, shown]
+    return Annotated[kind, tyro.conf.Positional, shown]
 
 
 def _flag(key: dataclasses.Field[Any], is_given: bool, default_hints: Mapping[str, str]) -> Any:
     kind, text, hint = main_type(key.type), key.metadata["help"], default_hints.get(key.name)
     if key.name in DICT_KEYS:  # It is here only for --help.
-        hint = f"(or --{key.name.replace('_', '-')}.NAME VALUE, or JSON)"
+        hint = f"(or {flag_of(key.name)}.NAME VALUE, or JSON)"
         shown = tyro.conf.arg(metavar="NAME=VALUE ...", help=text, help_behavior_hint=hint)
         return key.name, Annotated[str, shown], ""
     default = None if key.default is MISSING and is_given else key.default
@@ -144,7 +135,7 @@ def _spell_out_switches(arguments: list[str], fields: list[dataclasses.Field[Any
         name = _flag_name(word) if word.startswith("--") else ""
         has_value = "=" in word or following.lower() in ("true", "false", "none")
         if name in switches and not has_value:
-            spelled += [f"--{name.replace('_', '-')}", str(not word.startswith("--no"))]
+            spelled += [flag_of(name), str(not word.startswith("--no"))]
         else:
             spelled.append(word)
     return spelled
@@ -196,7 +187,7 @@ def _entries_in(key: str, word: str) -> dict[str, Any]:
 
 
 def _misuse(key: str, problem: str) -> ConfigError:
-    flag = "--" + top_key(key).replace("_", "-")
+    flag = flag_of(top_key(key))
     if top_key(key) in SHARD_KEYS:
         return ConfigError(f"{problem}. Write {flag}.NAME SHARDS.")
     return ConfigError(f"{problem}. Write {flag}.NAME VALUE, {flag} NAME=VALUE, or a JSON object.")

@@ -5,7 +5,7 @@ import shlex
 from dataclasses import dataclass
 
 from ray_wds.base.errors import ConfigError
-from ray_wds.base.values import as_path
+from ray_wds.base.values import as_path, format_count
 from ray_wds.cli.flags import parse
 from ray_wds.cli.output import say
 from ray_wds.cli.shard_options import ShardOptions
@@ -21,9 +21,9 @@ class Options(ShardOptions):
     """Write the shards' counts and offsets, which are used if put beside them."""
 
     output: str = "index.json"
-    """The index to write, here or in a bucket. The offsets go beside it, as index.offsets."""
+    """Path or URL of the index. The offsets go beside it."""
     address: str | None = None
-    """Spread the scan over this Ray cluster, such as auto or HEAD:6379."""
+    """Ray cluster to run on, such as auto or HEAD:6379."""
 
 
 def main(arguments: list[str]) -> None:
@@ -37,9 +37,9 @@ def main(arguments: list[str]) -> None:
 
         executor = OnRay(options.address, part.options)
     index = index_writer.write_index_of(part.listing, path, executor)
-    samples, shards = sum(each["nsamples"] for each in index["shardlist"]), len(index["shardlist"])
-    unit = "shard" if shards == 1 else "shards"
-    say(f"Wrote {redact(options.output)}: {samples:,} samples in {shards:,} {unit}")
+    samples = sum(each["nsamples"] for each in index["shardlist"])
+    shards = format_count(len(index["shardlist"]), "shard")
+    say(f"Wrote {redact(options.output)}: {samples:,} samples in {shards}")
     if OFFSETS in index:
         offsets = redact(index_writer.offsets_beside(options.output))
         say(f"Wrote {offsets}. With both files beside them, remote shards are read by range.")

@@ -25,10 +25,8 @@ from ray_wds.source.work import for_each_shard
 from ray_wds.storage.storage import Storage
 
 _MOST_ROWS = 20
-
 _EXAMPLES = 20  # samples named per set of fields
 _MEDIA = IMAGE_FORMATS, (*AUDIO, "wma"), (*VIDEO, "avi", "mpeg", "mpg", "ogv", "wmv")
-
 _RARE = 0.1  # of the samples
 _MOST_VIEWS = 4  # so many files of a kind, as left.png and right.png, are no sign in themselves
 
@@ -38,9 +36,9 @@ class Options(PresetOptions):
     """Show what shards hold: counts, sizes, fields, hours and labels."""
 
     verify: bool = False
-    """Decode everything, list what is bad, and exit with 1 if anything is."""
+    """Decode everything, and exit with 1 if anything is bad."""
     preview: str | None = None
-    """Draw a sheet of samples, as the model will see them, to this image file."""
+    """An image file in which to draw samples as the model sees them."""
 
 
 @dataclass
@@ -123,16 +121,13 @@ def main(arguments: list[str]) -> int:
     source = options.source()
     failed = _inspect_mix(source, options) if isinstance(source, Mix) else _inspect(source, options)
     if options.preview is not None:
-        drawn = draw_preview(
-            source, options.made_transform(), as_path("--preview", options.preview)
-        )
-        say(f"Drew {drawn} samples to {options.preview}")
+        path = as_path("--preview", options.preview)
+        say(f"Drew {draw_preview(source, options.made_transform(), path)} samples to {path}")
     return int(failed)
 
 
 def _inspect_mix(mix: Mix, options: Options) -> bool:
     """Describe each source by itself, since they need not have the same fields."""
-
     unit, failed = mix.shard_list.item_name, False
     for name, source in mix.sources.items():
         say(f"Source {name}")
@@ -147,7 +142,6 @@ def _inspect_mix(mix: Mix, options: Options) -> bool:
 
 def _inspect(source: DataSource, options: Options) -> bool:
     """Describe a source, and return whether it has failed."""
-
     found = _survey(source, options)
     if not source.shard_list.is_whole:
         say(f"Selected: {count_view(source)}")
@@ -178,11 +172,8 @@ def _inspect(source: DataSource, options: Options) -> bool:
     if found.bad_samples or (incomplete and not merged):
         say("Mend or remove these samples. Training with --on-error skip passes over bad ones.")
     elif options.verify and not failed:
-        say(
-            "No fault was found."
-            if found.undecoded or found.why_unread
-            else "Every sample decodes."
-        )
+        is_complete = not (found.undecoded or found.why_unread)
+        say("Every sample decodes." if is_complete else "No fault was found.")
     if found.why_unread:
         say(f"Some files were not looked into. {found.why_unread}")
     if found.undecoded:
@@ -285,10 +276,8 @@ def _survey_shard(shard: OpenTar, selected: Sequence[int] | None, options: Optio
     def read(number: int) -> tuple[dict[str, int], Sample]:
         _, fields, extents = shard.offsets.look_up(number)
         holder, _ = locate(options.label_field.split("."), fields)
-        sample = shard.read(
-            number, fields if options.verify else [holder or "", *fields_among(fields)]
-        )
-        return dict(zip(fields, extents[1::2], strict=True)), sample
+        wanted = fields if options.verify else [holder or "", *fields_among(fields)]
+        return dict(zip(fields, extents[1::2], strict=True)), shard.read(number, wanted)
 
     numbers = range(shard.summary.samples) if selected is None else selected
     part = _survey_samples(map(read, numbers), options)
@@ -316,7 +305,7 @@ def _survey_samples(samples: Iterable[tuple[dict[str, int], Sample]], options: O
 
     label_field, verify = options.label_field, options.verify
     open_image = rgb_opener(options.white if verify else None)
-    preset = options.made_transform() if verify and options.preset in ("audio", "video") else None
+    preset = options.made_transform() if verify and options.is_for_media else None
     part = Survey([0])
     previous = None
     for fields, sample in samples:

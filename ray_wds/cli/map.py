@@ -8,7 +8,7 @@ from tyro.conf import Positional, arg
 
 from ray_wds.base.errors import ConfigError
 from ray_wds.base.values import format_count
-from ray_wds.cli.flags import find_modules_here, parse
+from ray_wds.cli.flags import find_modules_here, like_key, parse
 from ray_wds.cli.output import say
 from ray_wds.cli.shard_options import WhereOptions
 from ray_wds.storage.locations import redact
@@ -22,25 +22,24 @@ class Settings:
     batch_size: int | None = None
     """Give the function lists of this many samples."""
     num_workers: int | None = None
-    """By default one for each CPU, or with --use-gpu for each GPU."""
+    """By default one per CPU, or with --use-gpu per GPU."""
     use_gpu: bool = False
     """Give each worker a GPU."""
     num_gpus_per_worker: float | None = None
-    """A share of a GPU, such as 0.5, instead of a whole one."""
+    """A share of a GPU, such as 0.5."""
     num_cpus_per_worker: float = 1
-    """What each worker reserves."""
+    """CPUs that each reserves."""
     address: str | None = None
-    """Run on this Ray cluster, such as auto or HEAD:6379."""
+    """Ray cluster to run on, such as auto or HEAD:6379."""
     wait_for_nodes: bool = False
-    """Wait for nodes, instead of refusing a cluster that is too small."""
+    """Wait for nodes to join, instead of refusing a cluster that is too small."""
     overwrite: bool = False
-    """Remove an earlier output, and start over."""
+    """Remove an earlier output."""
     allow_changed_function: bool = False
     """Go on with an output that another function began."""
-    on_error: Literal["raise", "skip"] = "raise"
-    """What becomes of a sample that makes the function raise."""
+    on_error: Literal["raise", "skip"] = like_key("on_error")
     max_skip_share: float = 0.05
-    """Stop if more than this share is skipped."""
+    """Stop if a larger share is skipped."""
     stall_timeout_s: float = 600
     """Stop if one call takes this long; 0 for never."""
     seed: int = 0
@@ -49,11 +48,11 @@ class Settings:
 
 @dataclass(frozen=True, kw_only=True)
 class Options(Settings, WhereOptions):
-    """Write a shard of a function's results for each shard. Run it again to resume."""
+    """Write new shards from a function of each sample. Run it again to resume."""
 
     # These are one argument, since tyro would give all the words to the first of three.
     shards: Annotated[tuple[str, ...], Positional, arg(metavar="SHARDS ... FUNCTION OUTPUT")]
-    """The shards; module:function or module:Class, from a raw sample to fields; a folder."""
+    """The shards, a module:function or module:Class, and a folder."""
 
 
 def main(arguments: list[str]) -> None:
@@ -72,6 +71,5 @@ def main(arguments: list[str]) -> None:
     source = options.selected(options.source())
     made = map_shards(source, function, output, **settings)
     samples = format_count(len(made), "sample")
-    say(
-        f"Wrote {samples} to {format_count(len(made.shard_list.urls), 'shard')} in {redact(output)}"
-    )
+    files = format_count(len(made.shard_list.urls), "shard")
+    say(f"Wrote {samples} to {files} in {redact(output)}")

@@ -5,7 +5,6 @@ import json
 import logging
 import operator
 import os
-from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NoReturn
@@ -35,35 +34,34 @@ class Options:
     """Write shuffled shards, and an index.json of their counts and class names."""
 
     source: Positional[str]
-    """A folder with a subfolder of images per class, or a torchvision data set such as CIFAR10."""
+    """A folder with a subfolder per class, or a torchvision data set such as CIFAR10."""
     folder: Positional[str]
     """Where the shards go."""
     split: str = "train"
-    """Which part of a torchvision data set: train, test or val."""
+    """torchvision's train, test or val."""
     root: str = "downloads"
-    """Where a torchvision data set is, or is downloaded to."""
+    """torchvision's download folder."""
     classes_from: str | None = None
-    """An earlier pack's folder whose class numbers to use, as for a validation set."""
+    """An earlier pack's folder, whose class numbers to use."""
     prefix: str = "shard"
     """The start of each shard's name."""
     max_samples: int = 10_000
     """Samples per shard, at most."""
     max_size: str = "250MB"
-    """A shard ends when it reaches this size."""
+    """A shard ends at this size."""
     shuffle: bool = True
     """Shuffle over all samples."""
     seed: int = 0
-    """Decides the shuffled order."""
+    """Decides the order."""
 
 
 def main(arguments: list[str]) -> None:
     options = parse(Options, "pack", arguments)
     keys = ("prefix", "max_samples", "max_size", "shuffle", "seed")
+    settings = {key: getattr(options, key) for key in keys}
     try:
         samples, classes = _open_collection(options)
-        shards = pack(
-            samples, options.folder, classes=classes, **{k: getattr(options, k) for k in keys}
-        )
+        shards = pack(samples, options.folder, classes=classes, **settings)
     except OSError as error:
         raise ConfigError(
             f"Cannot pack {options.source} into {redact(options.folder)}: {error}."
@@ -123,11 +121,8 @@ def _image_folder(folder: Path, classes: list[str] | None) -> Collection:
         label = labels[path.partition("/")[0]]
         with open(f"{folder}/{path}", "rb", buffering=0) as file:
             data = file.read()
-        return {
-            _extension(path): data,
-            "cls": label,
-            "json": {"class": classes[label], "file": path},
-        }
+        about = {"class": classes[label], "file": path}
+        return {_extension(path): data, "cls": label, "json": about}
 
     return Numbered(len(images), load), classes
 
@@ -140,11 +135,21 @@ def _find_images(root: Path) -> tuple[list[str], list[str]]:
     class_folders = set(folders.values())
     images: list[str] = []
     left_out = [name for name in entries if name not in folders]
-    for name in folders:
-        for files, links in _walk_class(root, name, class_folders):
-            left_out += links
-            for path in files:
-                (images if _extension(path) in IMAGE_FORMATS else left_out).append(path)
+    for name, own in folders.items():
+        seen = {own, *own.parents, real_root, *real_root.parents}
+        for folder, subfolders, files in os.walk(root / name, onerror=_raise, followlinks=True):
+            here = Path(folder).relative_to(root)
+            subfolders[:] = _visible(subfolders)
+            for path in [Path(folder, subfolder) for subfolder in subfolders]:
+                real = path.resolve()
+                # A link into a class would give its images a second label.
+                if real in seen or (path.is_symlink() and class_folders & {real, *real.parents}):
+                    left_out.append(f"{here}/{path.name}")
+                    subfolders.remove(path.name)
+                else:
+                    seen.add(real)
+            for file in _visible(files):
+                (images if _extension(file) in IMAGE_FORMATS else left_out).append(f"{here}/{file}")
     if left_out:
         log.warning(
             "Left out %d entries that are no images in a class's folder, or are links that loop or "
@@ -153,29 +158,6 @@ def _find_images(root: Path) -> tuple[list[str], list[str]]:
             printable(listed(left_out, 3)),
         )
     return list(folders), images
-
-
-def _walk_class(
-    root: Path, name: str, class_folders: set[Path]
-) -> Iterator[tuple[list[str], list[str]]]:
-    """For each folder of a class, yield its files and the links that are not followed.
-
-    Those are the loops, and the links into a class, which would give its images a second label.
-    """
-    own, real_root = (root / name).resolve(), root.resolve()
-    seen = {own, *own.parents, real_root, *real_root.parents}
-    for folder, subfolders, files in os.walk(root / name, onerror=_raise, followlinks=True):
-        here, followed, links = Path(folder).relative_to(root), [], []
-        for subfolder in _visible(subfolders):
-            path = Path(folder, subfolder)
-            real = path.resolve()
-            if real in seen or (path.is_symlink() and class_folders & {real, *real.parents}):
-                links.append(f"{here}/{subfolder}")
-            else:
-                seen.add(real)
-                followed.append(subfolder)
-        subfolders[:] = followed
-        yield [f"{here}/{file}" for file in _visible(files)], links
 
 
 def _visible(names: list[str]) -> list[str]:

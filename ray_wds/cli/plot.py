@@ -13,16 +13,16 @@ from ray_wds.training.config_keys import as_location
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
-    """Draw a run's curves, or a sweep's with its score against each searched setting."""
+    """Draw the curves of a run or a sweep."""
 
     folder: Positional[str]
-    """The folder of a run, a sweep or a trial, as a path or a URL."""
+    """Its path or URL."""
     output: str | None = None
     """The PNG to write; by default plot.png in that folder."""
     metric: str | None = None
-    """What to draw: by default all scores of a run, and what a sweep was ranked by."""
+    """What to draw; by default a run's scores, or what ranks a sweep."""
     mode: Literal["min", "max"] | None = None
-    """Which end of a sweep's metric is best, if not as its name suggests."""
+    """Whether min or max is a sweep's best."""
 
 
 def main(arguments: list[str]) -> None:

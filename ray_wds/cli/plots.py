@@ -64,10 +64,8 @@ class History:
     rows: list[Row]  # each has a "step"
     settings: dict[str, Any]  # under dotted keys
 
-    def curve(self, metric: str) -> tuple[list[float], list[float]]:
-        """Return the steps at which a metric was measured, and its values."""
-        rows = [row for row in self.rows if metric in row]
-        return [row["step"] for row in rows], [row[metric] for row in rows]
+    def values(self, metric: str) -> list[float]:
+        return [row[metric] for row in self.rows if metric in row]
 
 
 def _read_trials(folder: StoragePath) -> list[History]:
@@ -87,7 +85,9 @@ def _read_run(folder: StoragePath) -> History:
     elif (folder / _TUNE_RESULTS).is_file():
         rows = _read_trial(folder).rows
     else:
-        rows = [_numbers(metrics) for metrics in _metrics_of_checkpoints(folder)]
+        found = list(folder.checkpoints())
+        some = found[:: max(1, math.ceil(len(found) / _MAX_CHECKPOINTS_READ))][::-1]
+        rows = [_numbers(each.read_checkpoint().content.get("metrics", {})) for each in some]
     rows = [row for row in rows if "step" in row]
     if not rows:
         raise ConfigError(
@@ -125,13 +125,6 @@ def _read_trial(folder: StoragePath) -> History:
     return History(folder.name.removeprefix("trial_"), rows, dict(_flat(config)))
 
 
-def _metrics_of_checkpoints(folder: StoragePath) -> Iterator[dict[str, Any]]:
-    found = list(folder.checkpoints())
-    stride = max(1, math.ceil(len(found) / _MAX_CHECKPOINTS_READ))
-    for each in reversed(found[::stride]):
-        yield each.read_checkpoint().content.get("metrics", {})
-
-
 def _numbers(row: Mapping[str, Any]) -> Row:
     return {k: v for k, v in row.items() if type(v) in (int, float) and math.isfinite(v)}
 
@@ -167,7 +160,7 @@ def figure_of(folder: StoragePath, metric: str | None, mode: str | None) -> Figu
     reported = _reported(trials)
     if not reported:
         raise ConfigError(f"No trial in {folder} has reported yet.")
-    metric = _checked(metric or ranked_by or _default_metric(reported), reported)
+    metric = _metric_to_draw(metric or ranked_by, reported)
     mode = mode or (its_mode if metric == ranked_by else None)
     mode = mode or mode_of(metric, {}, "Pass --mode min or max.")
     return _sweep_figure(folder.name, trials, metric, mode)
@@ -183,7 +176,7 @@ def _run_figure(run: History, metric: str | None) -> Figure:
             panels.setdefault(score[1], []).append(name)
     panels |= {name: [name] for name in ("lr", "samples_per_s") if name in reported}
     if metric is not None or not panels:
-        metric = _checked(metric or _default_metric(reported), reported)
+        metric = _metric_to_draw(metric, reported)
         panels = {metric: [metric]}
     shown = list(panels.items())[:_MAX_PANELS]
     figure, axes = _grid(len(shown), 2 if len(shown) == 4 else min(len(shown), _COLUMNS))
@@ -197,38 +190,39 @@ def _run_figure(run: History, metric: str | None) -> Figure:
 
 
 def _sweep_figure(name: str, trials: list[History], metric: str, mode: str) -> Figure:
-    best_of = min if mode == "min" else max
-    scores = {trial.name: best_of(trial.curve(metric)[1], default=None) for trial in trials}
-    scored = [(score, trial) for trial in trials if (score := scores[trial.name]) is not None]
-    scored.sort(key=lambda pair: pair[0], reverse=mode == "max")
+    def score_of(trial: History) -> float:
+        return (min if mode == "min" else max)(trial.values(metric))
+
+    failed = [trial for trial in trials if not trial.values(metric)]
+    scored = [trial for trial in trials if trial.values(metric)]
+    scored.sort(key=score_of, reverse=mode == "max")
+    scores = list(map(score_of, scored))
     keys = _searched_keys(trials)[:_MAX_PANELS]
     colours = [
         f"C{rank}" if rank < _NAMED_TRIALS else _UNNAMED_COLOUR for rank in range(len(scored))
     ]
 
     figure, (curves, *panels) = _grid(len(keys), _COLUMNS, with_wide_top=True)
-    failed = [trial for trial in trials if scores[trial.name] is None]
     unscored = f", {len(failed)} without a score (x)" if failed else ""
-    best = f"best {_label(metric)} {scored[0][0]:.4g}"
+    best = f"best {_label(metric)} {scores[0]:.4g}"
     figure.suptitle(f"{_label(name, 60)}: {len(trials)} trials{unscored}, {best}")
     lines, labels = [], []
-    for rank, (score, trial) in enumerate(scored):
+    for rank, trial in enumerate(scored):
         lines.append(_curve(curves, trial, metric, color=colours[rank], zorder=3 + 1 / (1 + rank)))
         settings = ", ".join(f"{_label(key)}={_value(trial.settings.get(key))}" for key in keys)
         _mark_growth(curves, trial, metric, colours[rank])
         wrapped = textwrap.wrap(settings, 60, max_lines=_LEGEND_LINES)
-        labels.append("\n".join([f"{score:.4g}  {_label(trial.name, 32)}", *wrapped]))
+        labels.append("\n".join([f"{scores[rank]:.4g}  {_label(trial.name, 32)}", *wrapped]))
     named = lines[:_NAMED_TRIALS], labels[:_NAMED_TRIALS]
     curves.legend(*named, frameon=False, loc="upper left", bbox_to_anchor=(1, 1), fontsize=8)
     curves.set_ylabel(_label(metric))
-    values = [value for _, trial in scored for value in trial.curve(metric)[1]]
+    values = [value for trial in scored for value in trial.values(metric)]
     if mode == "min" and _spans_decades(values):  # or one diverged trial flattens the others
         for panel in (curves, *panels):
             panel.set_yscale("log")
             _plain_ticks(panel.yaxis)
     for panel, key in zip(panels, keys, strict=True):
-        settings_of = [trial.settings.get(key) for trial in [*(t for _, t in scored), *failed]]
-        _scatter(panel, settings_of, [score for score, _ in scored], colours)
+        _scatter(panel, [trial.settings.get(key) for trial in scored + failed], scores, colours)
         panel.set(xlabel=_label(key), ylabel=f"best {_label(metric)}")
     return figure
 
@@ -249,11 +243,11 @@ def _grid(panels: int, columns: int, with_wide_top: bool = False) -> tuple[Figur
 
 
 def _curve(panel: Axes, history: History, metric: str, **style: Any) -> Any:
-    steps, values = history.curve(metric)
+    steps = [row["step"] for row in history.rows if metric in row]
     marker = "o" if len(steps) <= _MAX_MARKERS else None
     panel.set_xlabel("step")
     panel.xaxis.set_major_locator(MaxNLocator("auto", integer=True))
-    return panel.plot(steps, values, marker=marker, markersize=3, **style)[0]
+    return panel.plot(steps, history.values(metric), marker=marker, markersize=3, **style)[0]
 
 
 def _mark_growth(panel: Axes, trial: History, metric: str, colour: str) -> None:
@@ -301,15 +295,12 @@ def _reported(histories: list[History]) -> list[str]:
     return list(dict.fromkeys(name for each in histories for row in each.rows for name in row))
 
 
-def _default_metric(reported: list[str]) -> str:
+def _metric_to_draw(asked: str | None, reported: list[str]) -> str:
+    if asked and asked not in reported:
+        raise unknown("metric", asked, reported)
     usual = [name for name in _USUAL_METRICS if name in reported]
-    return [*usual, *(name for name in reported if not _NOT_SCORES.fullmatch(name)), "step"][0]
-
-
-def _checked(metric: str, reported: list[str]) -> str:
-    if metric not in reported:
-        raise unknown("metric", metric, reported)
-    return metric
+    others = [name for name in reported if not _NOT_SCORES.fullmatch(name)]
+    return asked or [*usual, *others, "step"][0]
 
 
 def _value(value: Any) -> str:

@@ -3,17 +3,15 @@
 from typing import Any
 
 from ray_wds.base.errors import ConfigError
+from ray_wds.base.values import format_count
 from ray_wds.cli import settings
-from ray_wds.cli.flags import Typed, find_modules_here, parse_with_keys
+from ray_wds.cli.flags import Flags, flag_of
 from ray_wds.cli.output import say, table
 from ray_wds.training.config_keys import OF_THE_JOB, PREDICT_KEYS, same_shards
 
 POSITIONALS = {
-    "checkpoint": (
-        str,
-        "A checkpoint, or a run's folder for its best or latest; or None, with --model.",
-    ),
-    "shards": (tuple[str, ...], "Patterns, globs, folders, URLs or an index."),
+    "checkpoint": (str, "A checkpoint or a run's folder; or None, with --model."),
+    "shards": (tuple[str, ...], "Patterns, folders, URLs or an index."),
 }
 _DEFAULT_HINTS = dict.fromkeys(PREDICT_KEYS - set(OF_THE_JOB), "(default: the checkpoint's)") | {
     "num_workers": "(default: this process, without Ray)"
@@ -21,27 +19,22 @@ _DEFAULT_HINTS = dict.fromkeys(PREDICT_KEYS - set(OF_THE_JOB), "(default: the ch
 
 
 def main(arguments: list[str]) -> None:
-    typed = parse_with_keys(
+    options, flags, file = settings.parse_with_file(
         settings.PredictOptions, "predict", arguments, PREDICT_KEYS, POSITIONALS, _DEFAULT_HINTS
     )
-    file = settings.file_settings(typed)
-    options = settings.own_options(settings.PredictOptions, typed, file)
-    checkpoint, shards = typed.positionals.values()
-    file = _for_predicting(file, shards)
-    changes = settings.config_values(typed, file, PREDICT_KEYS)
-    find_modules_here()
+    changes = settings.given_values(flags, _for_predicting(file, flags["shards"]), PREDICT_KEYS)
     from ray_wds.launch.jobs import Prediction
 
     prediction = Prediction(
-        checkpoint=None if checkpoint in ("None", "none") else checkpoint,
-        shards=shards,
+        checkpoint=None if flags["checkpoint"] in ("None", "none") else flags["checkpoint"],
+        shards=flags["shards"],
         output=options.output,
         ema=options.ema,
         trust=options.trust,
         changes=changes,
     )
     if not prediction.runs_on_ray(options):
-        _refuse_flags_for_ray(typed)
+        _refuse_flags_for_ray(flags)
     summary = prediction.run(options)
     if summary is None:
         return
@@ -51,11 +44,10 @@ def main(arguments: list[str]) -> None:
     if summary.worst_classes:
         table(["worst classes", "accuracy", "samples", "most taken for"], summary.worst_classes)
         say()
-    noun = "prediction" if summary.rows == 1 else "predictions"
-    say(f"Wrote {summary.rows:,} {noun} to {summary.output}")
+    say(f"Wrote {format_count(summary.rows, 'prediction')} to {summary.output}")
 
 
-def _for_predicting(file: dict[str, settings.Setting], shards: Any) -> dict[str, Any]:
+def _for_predicting(file: settings.File, shards: Any) -> settings.File:
     """Leave out what a file that also serves `train` and `tune` says only about those."""
     file, of_training = settings.without_searched(file), []
     if "train_shards" in file:
@@ -67,15 +59,14 @@ def _for_predicting(file: dict[str, settings.Setting], shards: Any) -> dict[str,
     return {key: setting for key, setting in file.items() if key not in of_training}
 
 
-def _refuse_flags_for_ray(typed: Typed) -> None:
+def _refuse_flags_for_ray(flags: Flags) -> None:
     from ray_wds.launch.jobs import under_torchrun
 
     names = ["address", "max_failures", "wait_for_nodes"]
     if not under_torchrun():
         names.append("backend")
-    for name in names:
-        if typed.flags.get(name):
-            raise ConfigError(
-                f"--{name.replace('_', '-')} is for predicting on Ray. Leave it out, or run "
-                "with --num-workers and without torchrun."
-            )
+    for name in filter(flags.get, names):
+        raise ConfigError(
+            f"{flag_of(name)} is for predicting on Ray. Leave it out, or run with --num-workers "
+            "and without torchrun."
+        )

@@ -13,7 +13,7 @@ from typing import Any, Literal, TypeVar
 from ray_wds.base.errors import ConfigError, unknown
 from ray_wds.base.values import as_count, as_field, as_path
 from ray_wds.base.yaml_values import read_entries
-from ray_wds.cli.flags import Typed, find_modules_here, parse_with_keys
+from ray_wds.cli.flags import Flags, find_modules_here, parse_with_keys
 from ray_wds.launch.cluster import ClusterOptions
 from ray_wds.launch.names import DEFAULT_STORAGE, new_run_name
 from ray_wds.training.train_config import (
@@ -32,54 +32,53 @@ T = TypeVar("T")
 
 @dataclass(frozen=True, kw_only=True)
 class TrainOptions(ClusterOptions):
-    """Train a model from shards. It starts Ray, joins a cluster, or runs as a torchrun rank."""
+    """Train a model from shards, on Ray or as a torchrun rank."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class TuneOptions(ClusterOptions):
-    """Sweep training settings. Running again under the same --name continues the sweep.
-
-    With more --trials or --epochs, that extends it.
-    """
+    """Sweep training settings. Running again under the same --name continues or extends it."""
 
     search: tuple[str, ...] = ()
-    """What to vary: KEY=LOW:HIGH, KEY=log:LOW:HIGH, KEY=A,B,C or KEY=grid:A,B,C. A KEY may be
-    an entry, such as model_args.drop_rate."""
+    """What to vary: KEY=LOW:HIGH, KEY=log:LOW:HIGH, KEY=A,B,C or KEY=grid:A,B,C."""
     trials: int = 8
-    """Random draws; each is repeated for every point of a grid."""
+    """Random draws, each repeated for every point of a grid."""
     scheduler: Literal["random", "asha", "pbt"] = "random"
-    """random runs every trial to its end, asha stops weak ones, pbt clones strong ones."""
+    """random finishes every trial, asha stops weak ones, pbt clones strong ones."""
     grace_period: int | None = None
-    """For asha: the validations that every trial gets; 1 by default."""
+    """For asha: validations that every trial gets; 1 by default."""
     reduction_factor: float | None = None
-    """For asha: one trial in so many goes on, for so many times as long; 2 by default."""
+    """For asha: one trial in so many goes on; 2 by default."""
     searcher: Literal["random", "optuna"] = "random"
-    """optuna (that extra) draws near the settings that scored well."""
+    """optuna draws near the best settings, and not at random."""
     max_workers: int | None = None
-    """Once no trial waits, let the others grow to so many workers each."""
+    """Once no trial waits, let each grow to so many workers."""
     metric: str | None = None
-    """What to rank by: by default best_metric, or else val_acc (val_loss with compute_loss)."""
+    """What to rank by; by default best_metric, val_acc or val_loss."""
     time_budget_s: float | None = None
-    """Stop the sweep after this many seconds."""
+    """Stop after so many seconds."""
 
 
 @dataclass(frozen=True, kw_only=True)
-class PredictOptions(ClusterOptions):
-    """Write a trained model's predictions to a Parquet file, and score them if there are labels.
+class ExportOptions:
+    """Write a trained model as a folder for transformers, timm, peft or safetensors."""
 
-    It runs in this process, as a torchrun rank, or on Ray with --num-workers or --address.
-    """
+    ema: bool | None = None
+    """Use the averaged weights; by default, if best_metric was theirs."""
+    trust: bool = False
+    """Let the checkpoint name any code, beyond the built-ins and your own."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class PredictOptions(ExportOptions, ClusterOptions):
+    """Write a model's predictions to a Parquet file, and score them if there are labels."""
 
     address: str | None = None
     """Ray cluster to predict on."""
     max_failures: int = 0
-    """How often Ray starts the prediction over; -1 for always."""
+    """How often Ray starts over; -1 for always."""
     output: str = "predictions.parquet"
-    """Path or URL of the table. On Ray, rank 0's node must be able to reach it."""
-    ema: bool | None = None
-    """Use the averaged weights, or not with --no-ema; by default, if best_metric was theirs."""
-    trust: bool = False
-    """Let the checkpoint name any code, and not only the built-ins and your own."""
+    """Path or URL of the table, which rank 0 writes."""
 
 
 _OPTIONS = {
@@ -106,8 +105,10 @@ class Setting:
             raise ConfigError(f"{self.where}: {error}") from None
 
 
-def _read_settings(path: str) -> dict[str, Setting]:
-    """Return a file's settings. Each entry of a dict key is one, under its dotted key."""
+File = dict[str, Setting]  # Each entry of a dict key is one, under its dotted key.
+
+
+def _read_settings(path: str) -> File:
     settings = {}
     for entry in read_entries(as_path("--config", path)):
         key, where = spelled(entry.key), f"{path}, line {entry.line}"
@@ -146,11 +147,8 @@ def _search_words(search: Any) -> tuple[str, ...]:
         return tuple(word for item in search for word in _search_words(item))
     if not isinstance(search, Mapping):
         raise ConfigError(f"search holds {search!r}. Write KEY=VALUES, or KEY: VALUES.")
-    words = []
-    for typed, values in search.items():
-        dimensions = _dotted(spelled(str(typed)), values)
-        words += [_search_word(*dimension) for dimension in dimensions.items()]
-    return tuple(words)
+    dimensions = (_dotted(spelled(str(key)), values) for key, values in search.items())
+    return tuple(_search_word(key, values) for each in dimensions for key, values in each.items())
 
 
 def _search_word(key: str, values: Any) -> str:
@@ -165,61 +163,56 @@ def _search_word(key: str, values: Any) -> str:
     return f"{key}={','.join(written)}"
 
 
+def parse_with_file(
+    options: type[T],
+    command: str,
+    arguments: list[str],
+    keys: Collection[str],
+    positionals: Mapping[str, tuple[Any, str]],
+    default_hints: Mapping[str, str],
+) -> tuple[T, Flags, File]:
+    """Return the command's own options, all flags, and the file's settings that none replaces."""
+    flags = parse_with_keys(options, command, arguments, keys, positionals, default_hints)
+    file = {} if flags["config"] is None else _read_settings(flags["config"])
+    file = {key: each for key, each in file.items() if not _is_replaced(key, flags)}
+    find_modules_here()
+    names = [field.name for field in dataclasses.fields(options)]  # type: ignore[arg-type]
+    return options(**given_values(flags, file, names)), flags, file
+
+
 def parse_with_config(
     options: type[T], command: str, arguments: list[str]
 ) -> tuple[T, TrainConfig]:
     """Return the command's own options, and a config that has its storage path and name."""
-    typed = parse_with_keys(options, command, arguments, FIELDS)
-    file = file_settings(typed)
-    own = own_options(options, typed, file)
-    searched: list[str] = []
-    if hasattr(own, "search"):
-        search = own.search
-        if "search" not in typed.flags:  # A flag fixes a key that the file would search over.
-            search = tuple(word for word in search if not _is_replaced(_key_of(word), typed.flags))
-            own = dataclasses.replace(own, search=search)  # type: ignore[type-var]
-        searched = searched_keys(search)
-        file = {key: each for key, each in file.items() if not _has_rival(key, searched)}
-    values = config_values(typed, file, FIELDS)
+    own, flags, file = parse_with_file(options, command, arguments, FIELDS, {}, {})
+    search = getattr(own, "search", ())
+    if search and "search" not in flags:  # A flag fixes a key that the file would search over.
+        search = tuple(word for word in search if not _is_replaced(_key_of(word), flags))
+        own = dataclasses.replace(own, search=search)  # type: ignore[type-var]
+    searched = list(map(_key_of, search))
+    file = {key: each for key, each in file.items() if not _has_rival(key, searched)}
+    values = given_values(flags, file, FIELDS)
     for key in searched:
         if key.startswith("mix_weights."):  # Every source needs a weight. Trials replace this one.
             values.setdefault(key, 1.0)
-    if not values.get("storage_path"):
-        values["storage_path"] = DEFAULT_STORAGE
-    if not values.get("name"):
-        values["name"] = new_run_name(command)
-    find_modules_here()
+    values["storage_path"] = values.get("storage_path") or DEFAULT_STORAGE
+    values["name"] = values.get("name") or new_run_name(command)
     return own, TrainConfig.from_dict(values)
 
 
-def file_settings(typed: Typed) -> dict[str, Setting]:
-    """Return the settings of the config file that no flag replaces."""
-    settings = {} if typed.config_file is None else _read_settings(typed.config_file)
-    return {key: each for key, each in settings.items() if not _is_replaced(key, typed.flags)}
-
-
-def own_options(options: Any, typed: Typed, file: dict[str, Setting]) -> Any:
-    names = [field.name for field in dataclasses.fields(options)]
-    return options(**config_values(typed, file, names))
-
-
-def config_values(typed: Typed, file: dict[str, Setting], keys: Collection[str]) -> dict[str, Any]:
+def given_values(flags: Flags, file: File, keys: Collection[str]) -> dict[str, Any]:
     """Return those of `keys` that the user gave, with their entries under dotted keys."""
     values = {key: each.checked(key) for key, each in file.items() if top_key(key) in keys}
-    return values | {key: value for key, value in typed.flags.items() if top_key(key) in keys}
+    return values | {key: value for key, value in flags.items() if top_key(key) in keys}
 
 
-def without_searched(file: dict[str, Setting]) -> dict[str, Setting]:
+def without_searched(file: File) -> File:
     """Leave out the keys that a file's sweep searches, for which each trial had its own value."""
-    searched = searched_keys(file["search"].checked("search")) if "search" in file else []
-    return {key: each for key, each in file.items() if key not in searched}
+    search = file["search"].checked("search") if "search" in file else ()
+    return {key: each for key, each in file.items() if key not in map(_key_of, search)}
 
 
-def searched_keys(words: Iterable[str]) -> list[str]:
-    return [_key_of(word) for word in words]
-
-
-def _is_replaced(key: str, flags: dict[str, Any]) -> bool:
+def _is_replaced(key: str, flags: Flags) -> bool:
     is_covered = any(key == flag or key.startswith(f"{flag}.") for flag in flags)
     return is_covered or _has_rival(key, [flag for flag in flags if flags[flag] is not None])
 

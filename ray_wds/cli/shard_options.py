@@ -2,14 +2,14 @@
 
 import glob
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from tyro.conf import Positional
 
 from ray_wds.base.errors import ConfigError
-from ray_wds.cli.flags import find_modules_here, like_key, take_dict_flags
+from ray_wds.cli.flags import find_modules_here, flag_of, like_key, take_dict_flags
 from ray_wds.source.data_source import DataSource
 from ray_wds.source.mix import Mix
 from ray_wds.storage.locations import redact
@@ -17,7 +17,6 @@ from ray_wds.training.config_keys import Preset
 from ray_wds.training.named import is_name, resolve
 from ray_wds.training.train_config import TrainConfig
 
-DEFAULT_BATCH_SIZE = 64
 _NAMED = re.compile(r"([\w.-]+)=(.+)", re.DOTALL)  # a mixture's web=PATTERN, or web=0.7
 
 
@@ -26,7 +25,7 @@ class ShardOptions:
     """Which shards to read, and through which cache."""
 
     shards: Positional[tuple[str, ...]]
-    """Patterns, globs, folders, URLs or an index."""
+    """Patterns, folders, URLs or an index."""
     cache_dir: str | None = like_key("cache_dir")
     cache_size: str | None = like_key("cache_size")
     cache_key: str | None = None
@@ -42,36 +41,29 @@ class ShardOptions:
 class WhereOptions(ShardOptions):
     """Which shards to read, and which of their samples."""
 
-    shards: Positional[tuple[str, ...]]
-    """Patterns, globs, folders, URLs, an index or .view files."""
     where: str | None = None
     """A condition such as 'width >= 256', or module:function of the raw sample."""
     fields: tuple[str, ...] = ()
     """The only fields that a module:function needs."""
 
-    def may_be_functions(self) -> dict[str, str | None]:
-        """Return the flags that --fields is for, with their values."""
-        return {"--where": self.where}
+    def selected(self, source: DataSource, *others: str) -> DataSource:
+        """Apply --where. `others` are the further options that --fields is for."""
+        names = ["where", *others]
+        if self.fields and not any(is_name(getattr(self, name)) for name in names):
+            flags = " or ".join(map(flag_of, names))
+            raise ConfigError(f"--fields is for a module:function in {flags}. Columns need none.")
+        return source if self.where is None else self.call(source.select, "where")
 
-    def selected(self, source: DataSource) -> DataSource:
-        flags = self.may_be_functions()
-        if self.fields and not any(map(is_name, flags.values())):
-            raise ConfigError(
-                f"--fields is for a module:function in {' or '.join(flags)}. Columns need none."
-            )
-        if self.where is None:
-            return source
-        where, keywords = self.column_or_function("--where", self.where)
-        return source.select(where, **keywords)
-
-    def column_or_function(self, flag: str, text: str) -> tuple[Any, dict[str, Any]]:
-        """Return the text, or the function that it names, and the keywords that go with it."""
+    def call(self, operation: Callable[..., DataSource], name: str) -> DataSource:
+        """Give an operation the text of an option, or the function that this names."""
+        text = getattr(self, name)
         if not is_name(text):
-            return text, {}
+            return operation(text)
         find_modules_here()
+        function = resolve(flag_of(name), text)
         # The cache tells functions apart only by their bare names, which two modules may share.
         cache_key = None if self.cache_key is None else f"{text} {self.cache_key}"
-        return resolve(flag, text), {"fields": self.fields or None, "cache_key": cache_key}
+        return operation(function, fields=self.fields or None, cache_key=cache_key)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -79,16 +71,16 @@ class MixOptions(WhereOptions):
     """Which samples to read, of one source or of a mixture."""
 
     shards: Positional[tuple[str, ...]]
-    """Patterns, globs, folders, URLs, an index or .view files; NAME=SHARDS for a mixture."""
+    """Patterns, folders, URLs or an index; NAME=SHARDS for a mixture."""
     mix_weights: tuple[str, ...] = ()
-    """NAME=WEIGHT for each source of a mixture; by default their sizes."""
+    """NAME=WEIGHT for each source; by default their sizes."""
     mix_one_per_step: bool = like_key("mix_one_per_step")
 
     def source(self, counts: bool = True) -> DataSource:
         named = named_shards(self.shards)
         if named:
-            mix = Mix(named, _named_weights(self.mix_weights) or None)
-            mix = mix.with_one_per_step() if self.mix_one_per_step else mix
+            weights = _named_weights(self.mix_weights) or None
+            mix = Mix(named, weights, one_per_step=self.mix_one_per_step or None)
             options = {"cache_dir": self.cache_dir, "cache_size": self.cache_size, "counts": counts}
             return self.selected(mix.with_options(**options, cache_key=self.cache_key))
         if self.mix_weights or self.mix_one_per_step:
@@ -113,7 +105,11 @@ class PresetOptions(MixOptions):
     white: float | None = None
     """Value that is white in images of over 8 bits, such as 4095."""
     transform_args: tuple[str, ...] = ()
-    """NAME=VALUE for the preset's other arguments, such as seconds=2 or frames=8."""
+    """NAME=VALUE for the preset, such as frames=8."""
+
+    @property
+    def is_for_media(self) -> bool:
+        return self.preset in ("audio", "video")
 
     def made_transform(self, named: str | None = None) -> Any:
         """Return it as a config would. Sounds and videos need no label unless one is named."""
@@ -127,15 +123,23 @@ class PresetOptions(MixOptions):
         values = {key: getattr(self, key) for key in keys} | {"transform": named}
         if self.white is not None:
             values["transform_args.white"] = self.white
-        if self.preset in ("audio", "video") and self.label_field == "cls" and not named:
+        if self.is_for_media and self.label_field == "cls" and not named:
             values["transform_args.fields"] = []
         config = TrainConfig.from_dict({"train_shards": "/"} | values | entries)
         return unchecked_transform(config, self.train, {})
 
 
-def batch_size_for(source: DataSource, given: int | None) -> int | None:
-    """A budget needs none."""
-    return DEFAULT_BATCH_SIZE if given is None and not source.shard_list.has_budget else given
+@dataclass(frozen=True, kw_only=True)
+class BatchOptions:
+    """How a loader is to batch and fetch."""
+
+    batch_size: int | None = None
+    """Samples or groups per rank; 64 by default, unless a budget decides."""
+    block_size: str | None = like_key("block_size")
+
+    def batch_size_for(self, source: DataSource) -> int | None:
+        needs_one = self.batch_size is None and not source.shard_list.has_budget
+        return 64 if needs_one else self.batch_size
 
 
 def named_shards(words: Sequence[str]) -> dict[str, list[str]]:

@@ -15,47 +15,41 @@ from ray_wds.base.errors import ConfigError, ShardError
 from ray_wds.base.values import as_count, format_size
 from ray_wds.cli.flags import parse
 from ray_wds.cli.output import say, table
-from ray_wds.cli.shard_options import MixOptions, batch_size_for
+from ray_wds.cli.shard_options import BatchOptions, MixOptions
 from ray_wds.plan.planner import Planner
 from ray_wds.source.data_source import DataSource
 from ray_wds.source.mix import Mix
 
 _TITLES = {
     "ours": "ray_wds",
-    "whole": "ray_wds, whole shards",
+    "whole": "ray_wds, whole shards",  # our order with block_size=0
     "split": "webdataset, split",
     "resampled": "webdataset, resampled",
 }
 
-MODES = ("ours", "split", "resampled")
-WHOLE = "whole"  # our order with block_size=0
 Batch = tuple[list[int], list[int]]  # each item's shard, and its number among that shard's items
 
 
 @dataclass(frozen=True, kw_only=True)
-class Options(MixOptions):
-    """Show what each rank would get, beside webdataset's modes. It needs no cluster."""
+class Options(BatchOptions, MixOptions):
+    """Show what each rank would get, beside webdataset's modes."""
 
     world_size: int = 1
     """Ranks."""
     loader_workers: int = 0
     """Loader processes per rank."""
-    batch_size: int | None = None
-    """Samples or groups per rank and step; 64 by default, unless a budget decides."""
     mode: Literal["ours", "split", "resampled"] = "ours"
-    """The mode that decides the exit status."""
+    """Which of ours, split and resampled decides the exit status."""
     partial: bool = True
     """Keep short batches."""
     repeats: int = 1
-    """In split mode, repeat each rank's batches so often, and cut them to an even length."""
+    """In split mode, repeat the batches so often, and cut them evenly."""
     epochs: int = 1
     """Epochs to show."""
     min_batches: int = 1
     """A rank with fewer batches fails the mode."""
     seed: int = 0
     """Decides the orders."""
-    block_size: str | None = None
-    """Fetch by range in blocks of this size, local shards too; 0 for whole shards."""
     json: bool = False
     """Print JSON."""
 
@@ -93,18 +87,18 @@ def main(arguments: list[str]) -> int:
             f"A {'mixture' if is_mixture else 'view with buckets'} is simulated only in our order. "
             "Leave out --mode and --repeats, or simulate plain shards."
         )
-    options = dataclasses.replace(options, batch_size=batch_size_for(source, options.batch_size))
+    options = dataclasses.replace(options, batch_size=options.batch_size_for(source))
     unit = source.shard_list.item_name
     for name in ("world_size", "repeats", "epochs"):
         as_count(name, getattr(options, name))
     as_count("loader_workers", options.loader_workers, least=0)
-    shown = ["ours"] if is_only_ours else list(MODES)
-    results = {mode: _Simulation(source, options, mode).epochs() for mode in shown}
-    in_blocks = _planner(source, options, "ours").settings.block > 0
+    ours = _Simulation(source, options, "ours")
+    in_blocks, sizes, simulations = ours.in_blocks, ours.sizes, [ours]
     if in_blocks and source.shard_list.is_fetched:
-        whole = _Simulation(source.with_options(cache_size=None), options, WHOLE).epochs()
-        results = {"ours": results["ours"], WHOLE: whole} | results
-    sizes = _shard_sizes(source)
+        simulations.append(_Simulation(source.with_options(cache_size=None), options, "whole"))
+    if not is_only_ours:
+        simulations += [_Simulation(source, options, mode) for mode in ("split", "resampled")]
+    results = {each.mode: list(map(each.epoch, range(options.epochs))) for each in simulations}
     size = None if sizes is None else round(sizes.sum())
     failed = any(epoch.problems for epoch in results[options.mode])
     if options.json:
@@ -159,14 +153,12 @@ class _Simulation:
     """
 
     def __init__(self, source: DataSource, options: Options, mode: str) -> None:
-        self._source, self._options, self._mode = source, options, mode
-        self._counts, self._sizes = source.shard_list.counts, _shard_sizes(source)
-        self._planner = _planner(source, options, mode) if mode in ("ours", WHOLE) else None
+        self._source, self._options, self.mode = source, options, mode
+        self._counts, self.sizes = source.shard_list.counts, _shard_sizes(source)
+        self._planner = _planner(source, options, mode) if mode in ("ours", "whole") else None
+        self.in_blocks = self._planner is not None and self._planner.settings.block > 0
 
-    def epochs(self) -> list[Epoch]:
-        return [self._epoch(epoch) for epoch in range(self._options.epochs)]
-
-    def _epoch(self, epoch: int) -> Epoch:
+    def epoch(self, epoch: int) -> Epoch:
         starts = np.cumsum(self._counts) - self._counts
         seen = np.zeros(len(self._source), bool)
         drawn = np.zeros(len(self._counts), np.int64)  # items from each shard
@@ -190,13 +182,13 @@ class _Simulation:
             shards_per_batch=shards_in_batches / max(1, sum(steps)),
             problems=_problems(steps, self._options),
             sources=_by_source(self._source, drawn),
-            bytes_fetched=None if self._sizes is None else fetched,
+            bytes_fetched=None if self.sizes is None else fetched,
         )
 
     def _batches(self, epoch: int, rank: int, opened: Counter[int]) -> Iterator[Batch]:
         """Yield a rank's batches, and count in `opened` how often it opens each shard."""
         if self._planner is None:
-            yield from _webdataset(self._counts, self._options, self._mode, epoch, rank, opened)
+            yield from _webdataset(self._counts, self._options, self.mode, epoch, rank, opened)
             return
         world_size = self._options.world_size
         start = self._planner.schedule(world_size).epoch_start(epoch)
@@ -206,12 +198,12 @@ class _Simulation:
 
     def _bytes(self, drawn: np.ndarray, opened: Counter[int]) -> int | None:
         """Estimate what a rank fetches or reads to get so many items of each shard."""
-        source, sizes = self._source, self._sizes
+        source, sizes = self._source, self.sizes
         if sizes is None:
             return None
         if self._planner is None:  # webdataset keeps no shard that it has read
             return round(sum(sizes[shard] * times for shard, times in opened.items()))
-        if source.shard_list.is_fetched and not self._planner.settings.block:
+        if source.shard_list.is_fetched and not self.in_blocks:
             return round(sum(sizes[shard] for shard in opened))
         samples = drawn * source.shard_list.samples_per_item
         return round(float(sizes @ (samples / np.maximum(1, source.shard_list.sample_counts))))
@@ -258,7 +250,7 @@ def _planner(source: DataSource, options: Options, mode: str) -> Planner:
         shuffle=True,
         seed=options.seed,
         drop_last=not options.partial,
-        block_size=0 if mode == WHOLE else options.block_size,
+        block_size=0 if mode == "whole" else options.block_size,
     )
     return planner_for(source, loading, options.world_size)
 
@@ -292,13 +284,8 @@ def _webdataset(
         )
         if mode == "resampled":
             pipeline = pipeline.with_epoch(len(range(worker, even_steps, workers)))
-        variables = {
-            "RANK": rank,
-            "WORLD_SIZE": options.world_size,
-            "WORKER": worker,
-            "NUM_WORKERS": workers,
-        }
-        with environment(**{name: str(value) for name, value in variables.items()}):
+        of_rank = {"RANK": str(rank), "WORLD_SIZE": str(options.world_size)}
+        with environment(**of_rank, WORKER=str(worker), NUM_WORKERS=str(workers)):
             return list(pipeline) if worker < even_steps or mode == "split" else []
 
     in_turn = itertools.zip_longest(*map(batches, range(workers)))  # as a DataLoader takes them
