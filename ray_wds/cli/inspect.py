@@ -333,12 +333,12 @@ def _survey_samples(samples: Iterable[tuple[dict[str, int], Sample]], options: O
                 preset(sample)
         except SampleError as error:
             part.bad_samples.append(str(error))
-        try:
-            label = read_label(dict.fromkeys(fields) | sample, label_field)
+        try:  # Saying why a sample has no label costs more than all the rest, so only one does.
+            is_told = bool(part.why_unlabelled)
+            label = read_label(dict.fromkeys(fields) | sample, label_field, may_lack=is_told)
         except SampleError as error:
-            part.why_unlabelled = part.why_unlabelled or str(error)
-        else:
-            assert label is not None
+            label, part.why_unlabelled = None, part.why_unlabelled or str(error)
+        if label is not None:
             part.labels[label] += 1
             part.same_as_previous += label == previous
             previous = label

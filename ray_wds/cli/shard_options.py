@@ -13,7 +13,7 @@ from ray_wds.cli.flags import find_modules_here, flag_of, like_key, take_dict_fl
 from ray_wds.source.data_source import DataSource
 from ray_wds.source.mix import Mix
 from ray_wds.storage.locations import redact
-from ray_wds.training.config_keys import Preset
+from ray_wds.training.config_keys import MEDIA_PRESETS, Preset
 from ray_wds.training.named import is_name, resolve
 from ray_wds.training.train_config import TrainConfig
 
@@ -109,7 +109,7 @@ class PresetOptions(MixOptions):
 
     @property
     def is_for_media(self) -> bool:
-        return self.preset in ("audio", "video")
+        return self.preset in MEDIA_PRESETS
 
     def made_transform(self, named: str | None = None) -> Any:
         """Return it as a config would. Sounds and videos need no label unless one is named."""
