@@ -4,10 +4,10 @@ import dataclasses
 import os
 import re
 import sys
-from collections import deque
-from collections.abc import Collection, Mapping
+from collections import Counter, deque
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import MISSING
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, TypeVar, get_origin
 
 import tyro
 
@@ -29,9 +29,14 @@ Flags = dict[str, Any]  # a command's own options, config keys, and dotted keys
 
 _CONFIG_HELP = "YAML or JSON file with any of these settings. Flags win over it."
 _ENTRIES = re.compile(r"\w[\w.-]*=|\{.*:.*\}$", re.DOTALL)
+_SAID_ONCE = {
+    **dict.fromkeys(("where", "train_select", "val_select"), "Join the conditions with `and`."),
+    **dict.fromkeys(("join", "keys"), "Write a view with one, and select from that with the next."),
+}
 
 
 def parse(options: type[T], command: str, arguments: list[str]) -> T:
+    _refuse_repeats(arguments, dataclasses.fields(options))  # type: ignore[arg-type]
     return tyro.cli(options, args=arguments, prog=f"ray-wds {command}")
 
 
@@ -51,7 +56,9 @@ def parse_with_keys(
     """
     entries, words = take_dict_flags(arguments)
     words += [f"--{key}" for key in entries if top_key(key) not in keys]  # for tyro to refuse
-    words = _spell_out_switches(words, [*FIELDS.values(), *dataclasses.fields(options)])
+    known = [*FIELDS.values(), *dataclasses.fields(options)]
+    _refuse_repeats(words, known)
+    words = _spell_out_switches(words, known)
     named = {_flag_name(word) for word in words if word.startswith("--")}
     with_entries = {top_key(key) for key in entries}
     for name in sorted(with_entries & named):
@@ -125,6 +132,16 @@ def _flag(key: dataclasses.Field[Any], is_given: bool, default_hints: Mapping[st
 def _flag_name(word: str) -> str:
     name = word.partition("=")[0].removeprefix("--").replace("-", "_")
     return name if name in FIELDS else name.removeprefix("no_")
+
+
+def _refuse_repeats(arguments: list[str], fields: Iterable[dataclasses.Field[Any]]) -> None:
+    """A later flag replaces an earlier one, which nobody expects of one that could add to it."""
+    typed = Counter(_flag_name(word) for word in arguments if word.startswith("--"))
+    for field in fields:
+        is_list = get_origin(main_type(field.type)) in (list, tuple)
+        way_out = "Put all its values after one." if is_list else _SAID_ONCE.get(field.name)
+        if typed[field.name] > 1 and way_out:
+            raise ConfigError(f"{flag_of(field.name)} is given more than once. {way_out}")
 
 
 def _spell_out_switches(arguments: list[str], fields: list[dataclasses.Field[Any]]) -> list[str]:

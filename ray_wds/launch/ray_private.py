@@ -3,11 +3,14 @@
 Importing this module loads neither, since a command sets Ray's variables before it imports Ray.
 """
 
+import collections
 import contextlib
+import copy
 import functools
 import importlib
 import inspect
 import json
+import math
 import os
 import signal
 import types
@@ -301,8 +304,28 @@ def wrap_scheduler(tuner: Any, wrap: Callable[[Any], Any]) -> None:
     config.scheduler = wrap(config.scheduler)
 
 
-def is_restored(tuner: Any) -> bool:
-    return bool(tuner._local_tuner._is_restored)
+def restored_space(tuner: Any) -> dict[str, Any] | None:
+    """Return the `param_space` that `Tuner.restore` got, in the form that `stored_space` has."""
+    inner = getattr(tuner, "_local_tuner", None)
+    if inner is None or not inner._is_restored or inner.param_space is None:
+        return None
+    inject = _find("ray.tune.impl.placeholder", "inject_placeholders")
+    return inject(copy.deepcopy(inner.param_space), collections.defaultdict(list))
+
+
+def stored_space(search: Any) -> dict[str, Any]:
+    """Return what a restored search algorithm draws from, with placeholders for objects."""
+    iterators = getattr(search, "_iterators", None)
+    return (iterators[0].unresolved_spec if iterators else search._experiment.spec)["config"]
+
+
+def asha_limit(asha: Any) -> tuple[str, float]:
+    """Return its `time_attr` and `max_t`."""
+    return asha._time_attr, asha._max_t
+
+
+def lift_asha_limit(asha: Any) -> None:
+    asha._max_t = math.inf
 
 
 def trial_configs(sweep_state: bytes) -> list[dict[str, Any]]:

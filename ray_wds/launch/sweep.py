@@ -189,11 +189,8 @@ class Sweep:
         if self.reduction_factor is not None and not self.reduction_factor > 1:
             raise ConfigError(f"--reduction-factor must be over 1, not {self.reduction_factor:g}.")
         if self.searcher == "optuna":
-            if (
-                self.scheduler == "pbt"
-                or not space
-                or any(d.form == "grid" for d in space.values())
-            ):
+            has_grid = any(dimension.form == "grid" for dimension in space.values())
+            if has_grid or not space or self.scheduler == "pbt":
                 raise ConfigError("optuna needs a --search without grid:, and no --scheduler pbt.")
             if not importlib.util.find_spec("optuna"):
                 raise ConfigError("--searcher optuna needs the extra `optuna`.")
@@ -219,6 +216,11 @@ class Sweep:
         if began_with is None:
             assembly.new_best(self.config, {})  # This raises if best_metric has no direction.
             _check_comparable(self.config, metric, space)
+            if self.trials > 1 and self.scheduler != "pbt" and _is_only_grids(space):
+                log.warning(
+                    "Nothing is drawn, so the same runs come %d times. Pass --trials 1.",
+                    self.trials,
+                )
             sweep_files.record(folder, ranking, options, self.config)
             log.info("Sweeping in %s.", folder)
         else:
@@ -339,6 +341,10 @@ def _check_comparable(config: TrainConfig, metric: str, space: Space) -> None:
                 f"{key} changes what {metric} means, so that cannot rank the trials. Name another "
                 "score with --metric, such as val_acc or one of metrics."
             )
+
+
+def _is_only_grids(space: Space) -> bool:
+    return all(dimension.form == "grid" for dimension in space.values())
 
 
 def _largest_trial(config: TrainConfig, space: Space) -> TrainConfig:

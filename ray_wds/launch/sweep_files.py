@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ray_wds.base import migrations
-from ray_wds.base.errors import ConfigError, listed
+from ray_wds.base.errors import ConfigError
 from ray_wds.launch import ray_private
 from ray_wds.launch.sweep_resume import LENGTHS, shortened_keys
 from ray_wds.training.config_record import PRIVATE_KEYS, plain, plain_values, secret_entries
@@ -101,7 +101,7 @@ def check_unchanged(
     differences = [f"{n}={then[n]} (not {now[n]})" for n in changes if n not in may_grow]
     if differences:
         raise ConfigError(
-            f"The sweep in {folder} began with {listed(differences, 10)}. Give the same settings "
+            f"The sweep in {folder} began with {', '.join(differences)}. Give the same settings "
             "to continue it, more --trials or --epochs to extend it, or another --name."
         )
 

@@ -71,13 +71,15 @@ def parse_space(words: tuple[str, ...], config: TrainConfig) -> Space:
     for word in words:
         typed, _, text = word.partition("=")
         key = spelled(typed)
+        if key in space:
+            raise ConfigError(f"The search has {key} twice. Give all its values in one word.")
         kind = _kind_of(key, text, config)
         try:
             dimension = _parse_dimension(text, kind)
         except (KeyError, ValueError):
             raise ConfigError(
                 f"Cannot read {word!r}. Write {FORMS}, with values of type {kind.__name__} and "
-                "LOW < HIGH."
+                "LOW < HIGH, and for log: 0 < LOW."
             ) from None
         # The config refuses a wrong value, and gives a right one the form that a trial will have.
         values = [value_at(changed(config, {key: value}), key) for value in dimension.values]

@@ -23,6 +23,7 @@ class Flags(NamedTuple):
     preempted: bool = False  # by SIGTERM, or by a command that passes its own on
     stop: bool = False  # a callback ends the run
     checkpoint: bool = False
+    awaited: bool = False  # the host waits for that checkpoint
     log: bool = False
     stored: bool = False  # the checkpoint in the background has arrived, or failed
 

@@ -73,6 +73,8 @@ class Trainer:
                 flags.checkpoint or flags.preempted or self._is_every(config.checkpoint_every_steps)
             ):
                 self._save(validate=False, preempted=flags.preempted)
+                if flags.awaited and self.host.ranks_trials:  # It goes on there, on other workers.
+                    self.checkpointer.finish()
             elif flags.log:
                 self.journal.record(self._gather_metrics(), say=True)
             if self.finished:
@@ -111,6 +113,7 @@ class Trainer:
         flags = self.poll.agree(
             stop=self.run.callbacks.want_to_stop,
             checkpoint=is_wanted or (is_free and now - self._saved_at >= self._save_every_s),
+            awaited=is_wanted,
             log=is_log_due or not self.run.meter.tally.is_finite(),
             stored=is_stored,
         )

@@ -123,6 +123,7 @@ def loss_that_worsens(output, target):
 def test_from_python(cluster, images, tmp_path):
     trainable = DistributedTrainableCreator(train_loop, **ONE_AT_A_TIME)
     space = images | {"lr": tune.grid_search([0.01, 0.0]), "epochs": 2, "callbacks": [NotesSteps()]}
+    space |= {"seed": tune.randint(0, 1)}
     asha = ASHAScheduler(grace_period=2, reduction_factor=100)
     search = tune.TuneConfig("min", "val_loss", scheduler=asha, reuse_actors=True)
     place = tune.RunConfig("s", str(tmp_path), verbose=0)
@@ -131,9 +132,15 @@ def test_from_python(cluster, images, tmp_path):
         extend_sweep(tuner, epochs=3)
     tuner.fit()
 
-    def restored():
-        return tune.Tuner.restore(str(tmp_path / "s"), trainable, param_space=space)
+    def restored(**changes):
+        return tune.Tuner.restore(str(tmp_path / "s"), trainable, param_space=space | changes)
 
+    for wrong in (str(tmp_path / "s"), tune.Tuner.restore(str(tmp_path / "s"), trainable)):
+        with pytest.raises(ConfigError, match="param_space=space"):
+            extend_sweep(wrong, epochs=3)
+    for changes in ({"epochs": 4}, {"lr": tune.grid_search([1, 2])}, {"seed": tune.randint(0, 9)}):
+        with pytest.raises(ConfigError, match=f"began with {min(changes)}="):
+            extend_sweep(restored(**changes), num_samples=2)
     with pytest.raises(ConfigError, match="can only grow"):
         extend_sweep(restored(), epochs=1)
     results = extend_sweep(restored(), num_samples=2, epochs=3)
@@ -144,9 +151,24 @@ def test_from_python(cluster, images, tmp_path):
         assert steps == [*range(1, 1 + 8 * result.metrics["epoch"])]
 
 
+def test_a_max_t_that_was_the_trials_length_grows_with_it(cluster, images, tmp_path):
+    trainable = DistributedTrainableCreator(train_loop, **ONE_AT_A_TIME)
+    asha = ASHAScheduler(max_t=2, grace_period=2)
+    search = tune.TuneConfig("min", "val_loss", scheduler=asha, reuse_actors=True)
+    place, space = tune.RunConfig("s", str(tmp_path), verbose=0), images | {"epochs": 2}
+    tune.Tuner(trainable, param_space=space, tune_config=search, run_config=place).fit()
+    for totals in ({"epochs": 4}, {"num_samples": 2}):
+        stored = tune.Tuner.restore(str(tmp_path / "s"), trainable, param_space=space)
+        results = extend_sweep(stored, **totals)
+    assert [result.metrics["epoch"] for result in results] == [4, 4]
+
+
 @pytest.mark.parametrize(
     ("words", "message"),
     [
+        (["--search", "lr=0.1:0.2", "--search", "seed=grid:0,1"], "Put all its values after one"),
+        (["--search", "lr=0.1:0.2", "lr=0.3,0.4"], "has lr twice"),
+        (["--train-select", "cls == 0", "--train-select", "cls == 1"], "Join the conditions"),
         (["--grace-period", 2], "need --scheduler asha"),
         (["--scheduler", "asha", "--reduction-factor", 1], "must be over 1"),
         (["--searcher", "optuna", "--search", "seed=grid:0,1"], "without grid:"),

@@ -22,6 +22,7 @@ from ray.tune.schedulers import ASHAScheduler, FIFOScheduler
 from ray_wds import ConfigError, DistributedTrainableCreator, ElasticScheduler, train_loop
 from ray_wds.cli.plots import figure_of
 from ray_wds.training.storage_path import StoragePath
+from tests.cli.test_extending import NotesSteps, steps_of
 from tests.launch.tune.test_tune import Results
 from tests.support.processes import flags, wait_until
 from tests.support.runs import assert_same_weights, checkpoints, load
@@ -60,6 +61,7 @@ def test_the_survivor_grows_as_far_as_its_batch_allows_and_keeps_its_scores(
     config = images | {"model": SlowWhileSmall, "epochs": 30, "global_batch_size": 12}
     config |= {"train_shards": write_images(tmp_path / "data", [60, 38]), "momentum": 0}
     space = config | {"lr": tune.grid_search([0.0, 0.01]), "model_args": {"ranks": 3}}
+    space |= {"callbacks": [NotesSteps()]}
     asha = ASHAScheduler(max_t=100, reduction_factor=2)
     scheduler = pickle.loads(pickle.dumps(ElasticScheduler(asha, max_workers=4)))
     trainable = DistributedTrainableCreator(train_loop, num_cpus_per_worker=1)
@@ -75,6 +77,7 @@ def test_the_survivor_grows_as_far_as_its_batch_allows_and_keeps_its_scores(
     alone = train_loop(config | {"storage_path": tmp_path, "name": "alone"})
     assert survivor.last_result["val_loss"] == pytest.approx(alone["val_loss"], abs=1e-5)
     assert survivor.last_result["training_iteration"] == 30
+    assert steps_of(Path(survivor.trial_id)) == [*range(1, 1 + alone["step"])]
     assert_same_weights(survivor.checkpoint, tmp_path / "alone", 1e-5)
 
 
