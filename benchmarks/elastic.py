@@ -1,4 +1,8 @@
-"""Sweeps with and without `ElasticScheduler`, on 8 logical workers and a model that sleeps."""
+"""Sweeps with and without `ElasticScheduler`, on 8 logical workers and a model that sleeps.
+
+ASHA decides by the order in which results arrive, so two sweeps seldom do the same work. The fixed
+one therefore stops each trial where ASHA stopped it in the growing one.
+"""
 
 import itertools
 import statistics
@@ -42,7 +46,7 @@ class Noting(ElasticScheduler):
         super()._grant(trial, workers)
 
 
-def sweep(rates, scheduler):
+def sweep(rates, scheduler=None, stop=None):
     """Return the wall time, and each trial's results by its rate."""
     ray.init(num_cpus=WORKERS, include_dashboard=False, log_to_driver=False, logging_level=40)
     with tempfile.TemporaryDirectory() as folder:
@@ -54,15 +58,17 @@ def sweep(rates, scheduler):
         start, results = time.perf_counter(), Results()
         trainable = DistributedTrainableCreator(train_loop)
         options |= {"scheduler": scheduler, "callbacks": [results], "storage_path": folder}
-        tune.run(trainable, config=config, **options)
+        tune.run(trainable, config=config, stop=stop, **options)
         seconds = time.perf_counter() - start
     ray.shutdown()
     return seconds, results.rows
 
 
-def compare(name, rates, make_scheduler):
-    elastic = Noting(make_scheduler(), max_workers=WORKERS)
-    (fixed_s, fixed), (grown_s, grown) = sweep(rates, make_scheduler()), sweep(rates, elastic)
+def compare(name, rates, scheduler=None):
+    elastic = Noting(scheduler, max_workers=WORKERS)
+    grown_s, grown = sweep(rates, elastic)
+    ends = {lr: rows[-1]["step"] for lr, rows in grown.items()}
+    fixed_s, fixed = sweep(rates, stop=lambda _, row: row["step"] >= ends[row["config"]["lr"]])
     scores = [
         {
             (lr, row["epoch"]): row["val_loss"]
@@ -99,9 +105,9 @@ def compare(name, rates, make_scheduler):
 
 
 def main():
-    compare("One long trial", [0.01], lambda: None)
+    compare("One long trial", [0.01])
     rates = [0.02 * 0.8 ** (number * 7 % TRIALS) for number in range(TRIALS)]
-    compare("ASHA", rates, lambda: ASHAScheduler(max_t=EPOCHS, reduction_factor=4))
+    compare("ASHA", rates, ASHAScheduler(max_t=EPOCHS, reduction_factor=4))
 
 
 if __name__ == "__main__":
