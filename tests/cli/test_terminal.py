@@ -34,6 +34,7 @@ def slow_model(num_classes, token, pause, **others):
     """Shows what reached the worker, and takes a while over each step."""
     assert (token, os.environ["MLFLOW_EXPERIMENT_NAME"]) == ("hush-1", "from the shell")
     assert os.environ["AZURE_STORAGE_ACCOUNT"] == "ours"
+    assert "AZURE_CLIENT_ID" not in os.environ  # It would replace the node's own identity.
     assert not os.environ.keys() & {"WANDB_API_KEY", "AZURE_STORAGE_CONNECTION_STRING"}
     model = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(192, num_classes))
     model.register_forward_hook(lambda *_: time.sleep(pause))
@@ -42,6 +43,7 @@ def slow_model(num_classes, token, pause, **others):
 
 SHELL = {"MLFLOW_EXPERIMENT_NAME": "from the shell", "WANDB_API_KEY": "hush-2"}
 SHELL |= {"AZURE_STORAGE_ACCOUNT": "ours", "AZURE_STORAGE_CONNECTION_STRING": "AccountKey=hush-4"}
+SHELL |= {"AZURE_CLIENT_ID": "of the shell"}
 SLOW_AND_SECRET = {
     "model": f"{__name__}:slow_model",
     "model_args.pause": 0.15,
