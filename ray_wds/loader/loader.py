@@ -1,16 +1,12 @@
-"""`Loader`: one rank's batches, with a state that is only a position.
-
-Other frameworks see it as the parts of a torch `DataLoader` that they look for.
-"""
+"""`Loader`: one rank's batches, with a state that is only a position."""
 
 import weakref
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
-
-from torch.utils.data import SequentialSampler
 
 from ray_wds.base.migrations import upgrade_loader
 from ray_wds.base.values import as_count
+from ray_wds.loader import frameworks
 from ray_wds.loader.batching import Collated
 from ray_wds.loader.cache_budget import Reading
 from ray_wds.loader.options import LoaderOptions, announced_rank, find_rank, with_signature
@@ -69,66 +65,6 @@ _NO_BATCH_YET = BatchInfo(
 )
 
 
-class Steps:
-    """A batch sampler, whose batches each hold the number of one step.
-
-    To resume, Hugging Face's Trainer builds a new `DataLoader` from the old one's `dataset`,
-    `batch_sampler` and `collate_fn`, and drops the first indexes. Here an index is a step, so the
-    steps that it drops are never read.
-    """
-
-    def __init__(self, loader: "Loader", rewind: Callable[[], None] = lambda: None) -> None:
-        self._loader, self._rewind = loader, rewind
-
-    def __len__(self) -> int:
-        return len(self._loader)
-
-    def __iter__(self) -> Iterator[Any]:
-        return ([step] for step in range(len(self)))
-
-    def set_epoch(self, epoch: int) -> None:
-        self._rewind()  # Lightning's validation must not go on from where its sanity check ended.
-        self._loader.set_epoch(epoch)
-
-
-class StepsInOrder(Steps, SequentialSampler):
-    """The sampler of a loader that does not shuffle. Lightning tells that by its class."""
-
-
-class Batches:
-    """A data set that is read a step at a time. Its length is in samples, as frameworks expect."""
-
-    def __init__(self, loader: "Loader") -> None:
-        self._loader = loader
-        self._batches: Iterator[Any] = iter(())
-        self._next_step: int | None = None
-
-    def __len__(self) -> int:
-        return self._loader.samples_per_epoch
-
-    def __getitems__(self, steps: list[int]) -> Any:
-        (step,) = steps
-        if step != self._next_step:
-            self._loader.set_epoch(self._loader.epoch, step)
-            self._batches = iter(self._loader)
-        self._next_step = step + 1
-        return next(self._batches)
-
-
-class Overridable:
-    """Like a property, but a subclass of `Loader` may keep an attribute of its own by that name."""
-
-    def __init__(self, make: Callable[["Loader"], Any]) -> None:
-        self._make = make
-
-    def __get__(self, loader: "Loader | None", _: type) -> Any:
-        return self if loader is None else self._make(loader)
-
-
-def already_collated(batch: Any) -> Any:
-    return batch
-
-
 class Loader:
     """Batches for one rank. Every sample comes once per epoch, and all ranks take equal steps.
 
@@ -182,9 +118,9 @@ class Loader:
     _cursor: Cursor
 
     # What other frameworks look for in a torch DataLoader.
-    dataset = Overridable(Batches)
-    batch_sampler = Overridable(Steps)
-    collate_fn = staticmethod(already_collated)
+    dataset = frameworks.Overridable(frameworks.Batches)
+    batch_sampler = frameworks.Overridable(frameworks.Steps)
+    collate_fn = staticmethod(frameworks.already_collated)
     prefetch_factor = None
 
     @with_signature(LoaderOptions)
@@ -261,10 +197,10 @@ class Loader:
         return self.batch_info.samples == 0 and self.batch_info.global_samples > 0
 
     @property
-    def sampler(self) -> Steps:
+    def sampler(self) -> frameworks.Steps:
         """For frameworks that call `loader.sampler.set_epoch`."""
         is_shuffled = self._planner.settings.shuffle
-        return (Steps if is_shuffled else StepsInOrder)(self, self._rewind)
+        return (frameworks.Steps if is_shuffled else frameworks.StepsInOrder)(self, self._rewind)
 
     def __iter__(self) -> Iterator[Any]:
         this_iteration = self._begin_iteration()
