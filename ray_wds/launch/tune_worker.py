@@ -106,7 +106,7 @@ class Worker:
 
     def warm_up(self, config: bytes) -> None:
         """Import what a trial needs while its other ranks still train. CUDA must not start yet."""
-        _import_for_good("torch._dynamo", "ray.train.torch", "ray_wds.training.trainer")
+        _import_quickly("torch._dynamo", "ray.train.torch", "ray_wds.training.trainer")
         from ray_wds.training.preflight import check_names
         from ray_wds.training.train_config import TrainConfig
 
@@ -129,7 +129,7 @@ class Worker:
                 {"CUDA_VISIBLE_DEVICES": ",".join(visible_gpus)} if visible_gpus else {}
             )
         # Importing torch is slow. Here all ranks do it at the same time, instead of rank 0 first.
-        _import_for_good("torch")
+        _import_quickly("torch")
 
         remove_abandoned(os.path.dirname(scratch))
         os.makedirs(scratch, mode=0o700)
@@ -290,15 +290,15 @@ class Worker:
         return str(checkpoint.to_directory(self._restored_folder))
 
 
-def _import_for_good(*modules: str) -> None:
-    """The collector would take a third of this time, and go over these objects after each trial."""
-    if sys.modules.keys() >= set(modules):
-        return
+def _import_quickly(*modules: str) -> None:
+    """The collector would take a third of this time.
+
+    `gc.freeze` must not follow: it would hide thread-local objects from the fork pool.
+    """
     gc.disable()
     try:
         for module in modules:
             importlib.import_module(module)
-        gc.freeze()
     finally:
         gc.enable()
 
